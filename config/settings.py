@@ -1,0 +1,181 @@
+"""A node's settings, from the environment and an optional TOML file."""
+
+import os
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from platformdirs import user_cache_path
+from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic_settings.exceptions import SettingsError as UnreadableVariable
+
+from bucketline.address import DEFAULT_URL, Address
+from bucketline.errors import BucketlineError, quoted
+from bucketline.jobs import Limits
+from config.names import DECIDE, DEFAULT, TOY, Family
+
+PREFIX = "BUCKETLINE_"
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_PRELOAD_WORDS: dict[Family, tuple[str, ...]] = {
+    "classifier": ("classifier", "classify"),
+    "reranker": ("reranker", "rerank"),
+    "bank": ("bank", "prompt_bank", "sample", "sample_prompt"),
+}
+
+
+class SettingsError(BucketlineError):
+    """A setting is unknown or has a value that cannot be used."""
+
+
+class Settings(Limits, BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    redis_url: SecretStr = SecretStr(DEFAULT_URL)
+    classifier: str = DECIDE
+    reranker: str = "cross-encoder/ms-marco-TinyBERT-L2-v2"
+    prompt_bank: str | None = None
+    classifiers: dict[str, str] = Field(default_factory=dict)
+    rerankers: dict[str, str] = Field(default_factory=dict)
+    banks: dict[str, str] = Field(default_factory=dict)
+    seed: int = 0
+    preload: Annotated[list[str], NoDecode] = Field(default_factory=list)
+
+    runtime: Literal["auto", "coreml", "openvino"] = "auto"
+    precision: Literal["auto", "half", "fp32"] = "auto"
+    threads: PositiveInt | None = None
+    compute_units: Literal["ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY"] = "ALL"
+    coreml_packages: Literal["published", "build"] = "published"
+    coreml_memory_mb: PositiveInt | None = None
+    cache_dir: Path = user_cache_path("bucketline")
+
+    lease_seconds: Annotated[Seconds, Field(ge=1)] = 30
+    batch_timeout_seconds: Seconds = 60
+    load_timeout_seconds: Seconds = 3600
+    drain_seconds: Seconds = 10
+    result_ttl_seconds: PositiveInt = 86_400
+
+    metrics_port: Annotated[int, Field(ge=0, le=65535)] = 0  # 0 is off
+    metrics_host: str = "127.0.0.1"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @field_validator("redis_url")
+    @classmethod
+    def _is_a_url(cls, url: SecretStr) -> SecretStr:
+        Address.parse(url.get_secret_value())
+        return url
+
+    @field_validator("preload", mode="before")
+    @classmethod
+    def _split_on_commas(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("classifiers", "rerankers", "banks")
+    @classmethod
+    def _leaves_default_free(cls, named: dict[str, str]) -> dict[str, str]:
+        if DEFAULT in named:
+            raise ValueError(f"the name {DEFAULT!r} is taken by the default one")
+        return named
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
+    @property
+    def address(self) -> Address:
+        return Address.parse(self.redis_url.get_secret_value())
+
+    def sources(self, family: Family) -> dict[str, str]:
+        """The names a job may pick from, each with its Hub id or path."""
+        default, built_in, named = {
+            "classifier": (self.classifier, {TOY: TOY}, self.classifiers),
+            "reranker": (self.reranker, {}, self.rerankers),
+            "bank": (self.prompt_bank, {TOY: TOY}, self.banks),
+        }[family]
+        return ({DEFAULT: default} if default else {}) | built_in | named
+
+    def preloaded(self) -> list[tuple[Family, str]]:
+        """The family and name of everything that `preload` asks for."""
+        return self.named(self.preload, PREFIX + "PRELOAD")
+
+    def named(self, words: list[str], where: str) -> list[tuple[Family, str]]:
+        chosen = []
+        for word in words:
+            found = [
+                (family, name)
+                for family, words in _PRELOAD_WORDS.items()
+                for name, source in self.sources(family).items()
+                if word in (name, source)
+                or (word in words and name == DEFAULT)
+                or (word == "all" and name != TOY)
+            ]
+            if not found:
+                raise SettingsError(
+                    f"{where}: {quoted(word)} is not classifier, reranker, all, "
+                    "or the name of a configured model or bank"
+                )
+            chosen += found
+        return list(dict.fromkeys(chosen))
+
+
+def load_settings() -> Settings:
+    """Read the settings, or raise `SettingsError` naming the one at fault."""
+    file = os.environ.get(PREFIX + "CONFIG")
+    for variable in os.environ:
+        if variable.upper().startswith(PREFIX) and variable != PREFIX + "CONFIG":
+            _require_known(variable[len(PREFIX) :].lower(), variable, PREFIX)
+    from_file = _read_file(Path(file).expanduser()) if file else {}
+    try:
+        from_environment = EnvSettingsSource(Settings)()
+        settings = Settings(**(from_file | from_environment))
+    except UnreadableVariable as error:
+        raise SettingsError(f"{error}: a table of names is written as a JSON object") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        where = PREFIX + name.upper() if name in from_environment else f"{name} in {file}"
+        raise SettingsError(f"{where}: {fault['msg'].removeprefix('Value error, ')}") from None
+    settings.preloaded()
+    return settings
+
+
+def _require_known(name: str, shown: str, prefix: str = "") -> None:
+    if name not in Settings.model_fields:
+        near = get_close_matches(
+            name.lower().removeprefix(PREFIX.lower()), Settings.model_fields, 1
+        )
+        hint = f"; did you mean {prefix + near[0].upper() if prefix else near[0]}?" if near else ""
+        raise SettingsError(f"{shown} is not a setting{hint}")
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"{PREFIX}CONFIG: cannot read {path} as UTF-8 TOML: {error}") from None
+
+    def beside(source: Any, is_path: bool) -> Any:
+        """A relative path starts at the file's folder. What names no such path is a Hub id."""
+        if isinstance(source, dict):
+            return {name: beside(each, is_path) for name, each in source.items()}
+        if not isinstance(source, str) or source in ("", TOY):
+            return source
+        local = path.parent / Path(source).expanduser()
+        return str(local.absolute()) if is_path or source[0] == "." or local.exists() else source
+
+    values = {}
+    for key, value in written.items():
+        name = key.lower()
+        _require_known(name, f"{quoted(key)} in {path}")
+        if name in values:
+            raise SettingsError(f"{name} is set twice in {path}")
+        if name in ("prompt_bank", "banks", "cache_dir"):
+            value = beside(value, is_path=True)
+        elif name in ("classifier", "classifiers", "reranker", "rerankers"):
+            value = beside(value, is_path=False)
+        values[name] = value
+    return values

@@ -1,0 +1,1 @@
+"""Checkpoints, encoding, graphs, runtimes and the sampler. Knows no Celery or Redis."""

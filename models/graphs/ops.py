@@ -1,0 +1,59 @@
+"""The operations a graph may use. Each runtime implements them on its own kind of tensor.
+
+Shapes in comments: B lanes, L slots a lane, M markers a lane, W width, H heads, D = W / H.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+T = TypeVar("T")
+MASKED = -1e4  # finite in fp16, with room for a score to be added
+
+
+class Ops(Protocol[T]):
+    def weight(self, value: Array) -> T: ...
+
+    def embed(self, table: Array, ids: T) -> T: ...
+
+    def linear(self, x: T, weight: Array, bias: Array) -> T:
+        """x @ weight.T + bias"""
+
+    def layer_norm(self, x: T, scale: Array, bias: Array, epsilon: float) -> T: ...
+
+    def add(self, a: T, b: T) -> T: ...
+
+    def matmul(self, a: T, b: T, transpose_b: bool = False) -> T: ...
+
+    def softmax(self, x: T) -> T: ...
+
+    def gelu(self, x: T) -> T: ...
+
+    def relu(self, x: T) -> T: ...
+
+    def tanh(self, x: T) -> T: ...
+
+    def reshape(self, x: T, shape: Sequence[int]) -> T:
+        """A 0 keeps that axis as it is."""
+
+    def transpose(self, x: T, order: Sequence[int]) -> T: ...
+
+    def pick(self, x: T, markers: T, axis: int) -> T:
+        """Each lane's slots at its markers [B, M]: L becomes M along `axis`."""
+
+    def mask(self, segments: T) -> T:
+        """[B, L] -> [B, 1, L, L]: 0 where two slots hold the same row, else MASKED."""
+
+    def by_distance(self, x: T, table: Array) -> T:
+        """[B, H, L, D] -> [B, H, L, L]: x[i] . table[:, N + j - i], for a table [H, 2N, D]."""
+
+
+class Graph(Protocol):
+    inputs: tuple[str, ...]
+    multiplies_per_token: int
+
+    def logits(self, ops: Ops[Any], inputs: Mapping[str, Any]) -> Any:
+        """[B, M]"""

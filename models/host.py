@@ -1,0 +1,87 @@
+"""The model process: its arguments are inherited sockets, a lifeline and then the streams.
+
+It reads a `Request` from the first stream and answers with `Loaded` or `LoadFailure`. Then each
+stream takes a batch at a time and answers with an `Answer`. Any other trouble ends the process.
+"""
+
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+from bucketline.errors import ModelUnavailable
+from models.protocol import Answer, LoadFailure, Preparing
+from models.rows import TOKEN_BYTES, Batch, Row
+from models.runtimes import load_runtime
+from models.runtimes.base import Runtime, Stream
+
+
+def exit_with_parent(lifeline: int) -> None:
+    """Exit when the other end closes, even inside a call that holds the GIL, as Core ML's do.
+
+    The closing raises SIGIO, and its handler is C's `_exit` itself.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal(int(signal.SIGIO), libc._exit)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if Connection(os.dup(lifeline)).poll():  # it closed before that was set up
+        os._exit(1)
+
+
+def serve(runtime: Runtime, stream: Stream, connection: Connection) -> None:
+    import numpy as np
+
+    try:
+        while True:
+            batch: Batch = connection.recv()
+            if not runtime.is_ready(batch.bucket):
+                connection.send(Preparing(done=False))
+                runtime.prepare(batch.bucket)
+                connection.send(Preparing(done=True))
+            started = time.perf_counter()
+            logits = stream(batch)
+            seconds = time.perf_counter() - started
+            connection.send(Answer(logits.tolist(), bool(np.isfinite(logits).all()), seconds))
+    except (EOFError, ConnectionError):
+        pass
+    except Exception as error:
+        connection.send(_failure(error))
+    finally:
+        os._exit(1)
+
+
+def _failure(error: Exception) -> LoadFailure:
+    if isinstance(error, ModelUnavailable):
+        return LoadFailure(str(error), lasting=True)
+    return LoadFailure(traceback.format_exception_only(error)[-1].strip(), lasting=False)
+
+
+def main() -> None:
+    lifeline, *descriptors = map(int, sys.argv[1:])
+    exit_with_parent(lifeline)
+    # A service manager may signal every process. The worker needs this one while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    connections: list[Connection] = list(map(Connection, descriptors))
+    try:
+        request = connections[0].recv()
+        runtime = load_runtime(request)
+        buckets = runtime.loaded.buckets
+        streams = [runtime.stream() for _ in connections]
+        for bucket in buckets if request.warm else buckets[:1]:
+            if not runtime.is_ready(bucket):
+                runtime.prepare(bucket)
+        for stream in streams:  # a first call lays out the weights, or shows a bad compile
+            stream(Batch(buckets[0], [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]]))
+    except Exception as error:
+        connections[0].send(_failure(error))
+        os._exit(1)
+    connections[0].send(runtime.loaded)
+    for stream, connection in zip(streams[1:], connections[1:], strict=True):
+        threading.Thread(target=serve, args=(runtime, stream, connection)).start()
+    serve(runtime, streams[0], connections[0])

@@ -1,0 +1,43 @@
+"""Rows, buckets and batches: what the batcher and the runtimes pass to each other."""
+
+from typing import NamedTuple
+
+# Token ids travel as the bytes of native int32s: they join and slice fast, and are small.
+Tokens = bytes
+TOKEN_BYTES = 4
+
+
+class Row(NamedTuple):
+    """One input of a model. It gives one logit for each marker."""
+
+    tokens: Tokens
+    markers: tuple[int, ...]
+    second: int  # the position from which the type id is 1
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+
+class Bucket(NamedTuple):
+    """A shape of model call: up to `lanes` sequences, each of `length` token slots."""
+
+    length: int
+    lanes: int
+    markers: int  # the most in one lane
+    fixed: bool = False  # every lane is computed, used or not
+    shared: bool = True  # several rows may stand in one lane, masked from each other
+
+    @property
+    def name(self) -> str:
+        return f"L{self.length}_B{self.lanes}"
+
+
+class Batch(NamedTuple):
+    bucket: Bucket
+    lanes: list[list[Row]]
+
+    @property
+    def slots(self) -> int:
+        """How many token slots the model computes."""
+        return self.bucket.length * (self.bucket.lanes if self.bucket.fixed else len(self.lanes))

@@ -1,0 +1,128 @@
+"""Serving our own Core ML builds, each checked against its fp32 probes."""
+
+import json
+import math
+import platform
+from functools import partial
+from pathlib import Path
+
+from bucketline.errors import ModelUnavailable
+from models.cache import build_once, content_digest, key
+from models.checkpoint import MANIFEST, Checkpoint
+from models.graphs import code_digest
+from models.graphs.inputs import Layout
+from models.graphs.ops import Array
+from models.probes import Probes
+from models.rows import Batch, Bucket
+from models.runtimes.base import Inspection, Loaded, Request, Stream
+from models.runtimes.coreml.apple import Function, ct, package_files, within_budget
+from models.runtimes.coreml.build import PACKAGE, PROBES, Manifest, write_build
+from models.sources import local_folder
+
+
+class BuiltRuntime:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        folder = local_folder(request.source)
+        if folder is None or not (folder / MANIFEST).exists():
+            checkpoint = Checkpoint.open(request.source, request.family)
+            folder = self._build(checkpoint, "fp32" if request.precision == "fp32" else "fp16")
+        self._open(folder)
+        note = None
+        if self._manifest.precision == "fp16" and request.precision != "half":
+            fault = self._verdict() if request.precision == "auto" else "was not asked for"
+            if fault:
+                note = f"fp16 {fault}"
+                self._open(self._build(self._origin(note), "fp32"))
+        manifest = self._manifest
+        self.loaded = Loaded(
+            "coreml", manifest.precision, manifest.digest, self._folder, self._buckets, note
+        )
+
+    def stream(self) -> Stream:
+        return lambda batch: self._run(self._functions[batch.bucket], batch)
+
+    def is_ready(self, bucket: Bucket) -> bool:
+        return bucket in self._functions
+
+    def prepare(self, bucket: Bucket) -> None:
+        function = self._load(bucket)
+        found = self._probes.inspect(partial(self._run, function), bucket, placement={})
+        accepted = self._request.precision == "half" and math.isfinite(found.error or 0)
+        if found.fault and not accepted:
+            self._verdict_path().unlink(missing_ok=True)  # the next load judges afresh
+            raise RuntimeError(f"Core ML function {bucket.name} {found.fault}")
+        self._functions[bucket] = function
+
+    def inspect(self, bucket: Bucket) -> Inspection:
+        if not self.is_ready(bucket):
+            self._functions[bucket] = self._load(bucket)
+        return self._probes.inspect(self.stream(), bucket, self._functions[bucket].placement())
+
+    def _build(self, checkpoint: Checkpoint, precision: str) -> Path:
+        cache_dir = self._request.cache_dir
+        name = key(
+            checkpoint.digest(cache_dir),
+            checkpoint.length,
+            precision,
+            code_digest(),
+            ct.__version__,
+        )
+        write = partial(write_build, checkpoint, precision, cache_dir=cache_dir)
+        return build_once(cache_dir / "coreml" / name, write)
+
+    def _open(self, folder: Path) -> None:
+        self._folder, self._manifest = folder, Manifest.load(folder)
+        if self._manifest.family != self._request.family:
+            raise ModelUnavailable(f"it is a {self._manifest.family}, not a {self._request.family}")
+        self._probes = Probes.load(folder / PROBES)
+        wanted = [(bucket, folder / PACKAGE) for bucket in self._manifest.buckets]
+        self._buckets = within_budget(self._request, wanted)
+        self._functions: dict[Bucket, Function] = {}
+
+    def _origin(self, why: str) -> Checkpoint:
+        """The checkpoint that the open build was made from."""
+        request, manifest = self._request, self._manifest
+        copied = local_folder(request.source) == self._folder
+        try:
+            checkpoint = Checkpoint.open(
+                manifest.source if copied else request.source, request.family
+            )
+            if checkpoint.digest(request.cache_dir) != manifest.digest:
+                raise ModelUnavailable("it has changed since")
+        except (ModelUnavailable, OSError) as error:
+            raise ModelUnavailable(
+                f"{why}, and fp32 cannot be built here from {manifest.source} ({error}); "
+                "copy a folder from `bucketline build --precision fp32`"
+            ) from None
+        return checkpoint
+
+    def _verdict_path(self) -> Path:
+        request = self._request
+        digest = content_digest(package_files(self._folder / PACKAGE), request.cache_dir)
+        name = key(
+            digest, self._buckets, request.compute_units, platform.mac_ver(), platform.node()
+        )
+        return request.cache_dir / "coreml" / f"verdict-{name}.json"
+
+    def _verdict(self) -> str | None:
+        """What is wrong with the open build on this node, if anything. Judged once."""
+
+        def judge(path: Path) -> None:
+            fault, widest = None, max(self._buckets)
+            for bucket in self._buckets:
+                probes = self._probes if bucket == widest else self._probes.for_bucket(bucket)
+                if fault := probes.fault(partial(self._run, self._load(bucket)), [bucket]):
+                    break
+            path.write_text(json.dumps(fault))
+
+        verdict: str | None = json.loads(build_once(self._verdict_path(), judge).read_text())
+        return verdict
+
+    def _load(self, bucket: Bucket) -> Function:
+        return Function(self._request, self._folder / PACKAGE, bucket.name)
+
+    def _run(self, function: Function, batch: Batch) -> Array:
+        layout = Layout(batch)
+        [logits] = function.predict([{name: layout.inputs[name] for name in self._manifest.inputs}])
+        return layout.read(logits)

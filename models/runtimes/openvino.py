@@ -1,0 +1,126 @@
+"""OpenVINO on the CPU.
+
+One compiled model with dynamic shapes serves every bucket. Static ones are no faster on small
+models, and each would hold its own copy of a large model's weights.
+"""
+
+import json
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from models.cache import build_once, key
+from models.checkpoint import Checkpoint
+from models.graphs import code_digest, load_graph
+from models.graphs.inputs import Layout
+from models.graphs.ops import Array
+from models.rows import Batch, Bucket
+from models.runtimes.base import Inspection, Loaded, Request, Stream
+from models.runtimes.openvino_ops import build_model, openvino
+
+if TYPE_CHECKING:
+    from models.probes import Probes
+
+BATCH_TOKENS = 1024
+# Steps of an eighth or less keep padding near 5%.
+LENGTHS = (*range(12, 64, 4), *range(64, 128, 8), *range(128, 256, 16), *range(256, 512, 32))
+_TYPES = {
+    "fp32": ("f32", np.float32),
+    "bf16": ("bf16", ml_dtypes.bfloat16),
+    "fp16": ("f16", np.float16),
+}
+
+
+def ladder(longest: int) -> list[Bucket]:
+    lengths = [*(length for length in LENGTHS if length < longest), longest]
+    return [Bucket(length, BATCH_TOKENS // length, length) for length in lengths]
+
+
+class OpenVinoRuntime:
+    def __init__(self, request: Request) -> None:
+        self._request, self._core = request, openvino.Core()
+        self._checkpoint = checkpoint = Checkpoint.open(request.source, request.family)
+        digest = checkpoint.digest(request.cache_dir)
+        self._folder = (
+            request.cache_dir
+            / "openvino"
+            / key(digest, checkpoint.length, code_digest(), openvino.get_version())
+        )
+        self._buckets = ladder(checkpoint.length)
+        self._graph = cache(lambda: load_graph(checkpoint))
+        precision, note = self._choose_precision()
+        self._compiled = self._compile(precision)
+        self._graph.cache_clear()
+        self.loaded = Loaded("openvino", precision, digest, checkpoint.folder, self._buckets, note)
+
+    def stream(self) -> Stream:
+        return _stream(self._compiled)
+
+    def is_ready(self, bucket: Bucket) -> bool:
+        return True
+
+    def prepare(self, bucket: Bucket) -> None:
+        """Every bucket is ready from the start."""
+
+    def inspect(self, bucket: Bucket) -> Inspection:
+        return self._probes.inspect(self.stream(), bucket, placement={})
+
+    @cached_property
+    def _probes(self) -> "Probes":
+        from models.probes import Probes
+
+        def write(path: Path) -> None:
+            Probes.compute(self._checkpoint, self._graph()).save(path)
+
+        return Probes.load(build_once(self._folder / "probes.json", write))
+
+    def _choose_precision(self) -> tuple[str, str | None]:
+        if self._request.precision == "fp32":
+            return "fp32", None
+        native = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        half = next((name for name in ("bf16", "fp16") if name.upper() in native), None)
+        if half is None:
+            return "fp32", "this CPU has no 16-bit arithmetic"
+        if self._request.precision == "half":
+            return half, None
+
+        def judge(path: Path) -> None:
+            probes = self._probes
+            path.write_text(json.dumps(probes.fault(_stream(self._compile(half)), self._buckets)))
+
+        cpu = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native)
+        fault = json.loads(build_once(self._folder / f"verdict-{cpu}.json", judge).read_text())
+        return ("fp32", f"{half} {fault}") if fault else (half, None)
+
+    def _compile(self, precision: str) -> Any:
+        hint, stored_as = _TYPES[precision]
+
+        def write(folder: Path) -> None:
+            model = build_model(self._graph(), stored_as)
+            openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+        options = {
+            "INFERENCE_PRECISION_HINT": hint,
+            "NUM_STREAMS": self._request.streams,
+            "INFERENCE_NUM_THREADS": self._request.threads,
+            "ENABLE_CPU_PINNING": False,  # other models and the worker share these cores
+        }
+        saved = build_once(self._folder / precision, write) / "model.xml"
+        return self._core.compile_model(saved, "CPU", options)
+
+
+def _stream(compiled: Any) -> Stream:
+    request, names = compiled.create_infer_request(), [port.any_name for port in compiled.inputs]
+
+    def run(batch: Batch) -> Array:
+        layout = Layout(batch)
+        for number, name in enumerate(names):
+            request.set_input_tensor(
+                number, openvino.Tensor(layout.inputs[name], shared_memory=True)
+            )
+        return layout.read(request.infer(share_outputs=True)[0])
+
+    return run

@@ -1,0 +1,41 @@
+"""What the worker needs to know about a kind of job."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bucketline.jobs import Job, Limits
+from config.names import ModelFamily
+from models.rows import Row
+from models.sampler import Bank
+
+
+class Plan(NamedTuple):
+    rows: list[Row]
+    truncated: bool
+    decode: Callable[[Sequence[Sequence[float]]], dict[str, Any]]  # takes each row's logits
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    """A job that a model answers. Its arguments have a `model` field."""
+
+    job: type[Job]
+    family: ModelFamily
+    encoder: Callable[[Path, int], Any]  # takes the tokenizer's folder and the longest row
+    plan: Callable[[Any, Any, Limits], Plan]  # takes the arguments and the encoder
+
+
+@dataclass(frozen=True)
+class BankKind:
+    """A job answered from prompt banks, with no model."""
+
+    job: type[Job]
+    banks: Callable[[Any], set[str | None]]  # the names that the arguments pick
+    answer: Callable[[Any, Mapping[str | None, Bank], int], Any]  # takes the default seed last
+
+
+def sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(min(-logit, 700)))

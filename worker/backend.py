@@ -1,0 +1,44 @@
+"""Celery's Redis result backend, on our connection and with an atomic SUCCESS guard."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from celery.backends.redis import RedisBackend
+
+from worker import keys
+
+
+class Backend(RedisBackend):  # type: ignore[misc]
+    @cached_property
+    def client(self) -> Any:
+        # Celery's chord code takes a dropped connection for a failed chord.
+        return self.app.bucketline_settings.address.connect(patient=True)
+
+    def as_uri(self, include_password: bool = False) -> str:
+        return str(self.app.bucketline_settings.address)
+
+    def store_final(self, job_id: str, result: bytes) -> dict[str, Any] | None:
+        """Store a result, unless SUCCESS stands there. Returns what stands there now."""
+        self._set_with_state(self.get_key_for_task(job_id), result)
+        stored = self.get(self.get_key_for_task(job_id))
+        return json.loads(stored) if stored else None
+
+    def fail_what_follows(self, request: Any, error: Exception, status: str) -> None:
+        """Give the rest of a chain the job's failure, and call its errbacks."""
+        self._fail_chain(request.chain, error, state=status)
+        if request.errbacks and status == "FAILURE":
+            self._call_task_errbacks(request, error, None)
+
+    def is_joining(self, group: str) -> bool:
+        """Whether some node has the right to send this chord's callback, and has not yet."""
+        claim, size = self.mget([self.get_key_for_group(group, suffix) for suffix in (".c", ".s")])
+        return claim not in (None, b"done") and size is not None
+
+    @cached_property
+    def _settle(self) -> Any:
+        return self.client.register_script(keys.script("settle"))
+
+    def _set_with_state(self, key: bytes, value: bytes | str, state: str = "") -> None:
+        job_id = key.removeprefix(self.task_keyprefix)
+        self._settle((), ["", self.expires, "", job_id, value, ""])

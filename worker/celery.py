@@ -1,0 +1,83 @@
+"""The Celery app that `celery -A worker` finds."""
+
+import logging
+import sys
+from typing import Any
+from urllib.parse import quote
+
+from celery import Celery, signals
+from celery.utils.log import mlevel
+from celery.worker.consumer.mingle import Mingle
+
+import worker.control  # noqa: F401  (registers its commands)
+from bucketline.address import SOCKET_SECONDS, Address
+from config.logs import configure_logging
+from config.settings import Settings, SettingsError, load_settings
+from tasks.registration import register_tasks
+from worker.steps import EngineStep
+
+
+def create_app(settings: Settings) -> Any:
+    app = Celery("bucketline", backend="worker.backend:Backend", amqp="worker.steps:Messaging")
+    app.bucketline_settings = settings
+    app.conf.update(
+        _broker(settings.address),
+        accept_content=["json"],
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        broker_channel_error_retry=True,
+        result_expires=settings.result_ttl_seconds,
+        result_backend_thread_safe=False,
+        worker_pool="solo",  # no job passes through the pool, so it should start nothing
+        worker_cancel_long_running_tasks_on_connection_loss=True,
+        worker_detect_quorum_queues=False,
+    )
+    app.steps["worker"].add(EngineStep)
+    register_tasks(app, settings.redis_url.get_secret_value())
+    return app
+
+
+def _broker(address: Address) -> dict[str, Any]:
+    """kombu's connection carries remote control, events and the next steps of chains."""
+    user, password = (quote(part or "", safe="") for part in (address.username, address.password))
+    options: dict[str, Any] = {
+        "socket_timeout": SOCKET_SECONDS,
+        "socket_connect_timeout": SOCKET_SECONDS,
+        "socket_keepalive": True,
+        # kombu sweeps these keys on connecting. Under their usual names they are other apps'.
+        "unacked_key": "bucketline:kombu:unacked",
+        "unacked_index_key": "bucketline:kombu:unacked_index",
+        "unacked_mutex_key": "bucketline:kombu:unacked_mutex",
+    }
+    if address.scheme == "sentinel":
+        options |= {
+            "master_name": address.options["master_name"],
+            "sentinel_kwargs": address.sentinel,
+        }
+    return {
+        "broker_url": address.url(f"{user}:{password}@" if user or password else ""),
+        "broker_use_ssl": address.tls,
+        "broker_transport_options": options,
+    }
+
+
+@signals.celeryd_init.connect  # type: ignore[untyped-decorator]
+def _before_start(instance: Any, options: dict[str, Any], **_: Any) -> None:
+    instance.quiet = instance.quiet or not sys.stdout.isatty()  # the banner is not JSON
+    # Mingling asks other nodes what was revoked, and takes a second. The engine asks Redis.
+    Mingle.compatible_transports = set()
+    level = mlevel(options.get("loglevel") or logging.WARNING)
+    if level == logging.WARNING:  # Celery's default, which cannot be told from a choice
+        level = instance.app.bucketline_settings.log_level
+    configure_logging(level, options.get("logfile"))
+
+
+@signals.setup_logging.connect  # type: ignore[untyped-decorator]
+def _keep_our_logging(**_: Any) -> None:
+    """Celery leaves logging alone if this signal has a receiver."""
+
+
+try:
+    app = create_app(load_settings())
+except SettingsError as error:
+    sys.exit(f"bucketline: {error}")

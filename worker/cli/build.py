@@ -1,0 +1,54 @@
+"""`bucketline build`."""
+
+import tempfile
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bucketline.errors import BucketlineError, ModelUnavailable
+from config.settings import load_settings
+from worker.cli.terminal import say
+
+
+class Target(StrEnum):
+    coreml = "coreml"
+
+
+class Precision(StrEnum):
+    half = "half"
+    fp32 = "fp32"
+
+
+def build(
+    model: Annotated[str, typer.Argument(help="A Hub id, a folder, or a name from the settings.")],
+    out: Annotated[Path, typer.Option(help="A folder to create.")],
+    runtime: Annotated[
+        Target, typer.Option(help="Nodes make OpenVINO builds themselves.")
+    ] = Target.coreml,
+    precision: Precision = Precision.half,
+) -> None:
+    """Build a GLiNER2 checkpoint or a cross-encoder into a folder that Macs can serve."""
+    from models.checkpoint import Checkpoint
+    from models.runtimes.coreml.build import write_build
+
+    settings, started = load_settings(), time.monotonic()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BucketlineError(f"{out} is not empty; a node may be reading it, so name a new folder")
+    source = (settings.classifiers | settings.rerankers).get(model, model)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        checkpoint = Checkpoint.open(source)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            folder = Path(scratch, "build")
+            write_build(
+                checkpoint, "fp16" if precision == "half" else "fp32", folder, settings.cache_dir
+            )
+            folder.rename(out)
+    except (ModelUnavailable, OSError) as error:
+        raise BucketlineError(f"cannot build {source}: {error}") from None
+    megabytes = sum(path.stat().st_size for path in out.rglob("*") if path.is_file()) / 1e6
+    say(f"built {out} ({megabytes:.1f} MB) in {time.monotonic() - started:.0f} s")
+    say(f"serve it with BUCKETLINE_{checkpoint.family.upper()}={out.absolute()}")

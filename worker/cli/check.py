@@ -1,0 +1,109 @@
+"""`bucketline check`."""
+
+import time
+from typing import Annotated
+
+import redis
+import typer
+
+from bucketline.errors import BucketlineError
+from config.names import TOY, Family, ModelFamily
+from config.settings import Settings, load_settings
+from worker.cli.terminal import plain, show_table
+from worker.health import redis_risks
+
+_TIMED_SECONDS = 0.05
+
+
+def check(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="classifier, reranker, bank or a configured name. Default: all."),
+    ] = None,
+) -> None:
+    """Check Redis, and each model and bank as this node would load it. Exits with 1 on a fault."""
+    from models.runtimes import choose_runtime
+
+    settings = load_settings()
+    wanted = settings.named(names or ["all"], "check")
+    sound = _check_redis(settings)
+    runtime = choose_runtime(settings.runtime)
+    _tell(f"runtime: {runtime}")
+    for family, name in wanted:
+        source = settings.sources(family)[name]
+        _tell(f"{family} {name}: {source}" + (" (a toy)" if source == TOY else ""))
+        try:
+            sound &= _check_source(settings, runtime, family, source)
+        except Exception as error:
+            cause = error if isinstance(error, BucketlineError | OSError) else repr(error)
+            _tell(f"  FAULT: {cause}")
+            sound = False
+    _tell("all is well" if sound else "there are faults")
+    raise typer.Exit(not sound)
+
+
+def _tell(line: str) -> None:
+    print(plain(line), flush=True)
+
+
+def _check_redis(settings: Settings) -> bool:
+    _tell(f"redis: {settings.address}")
+    try:
+        with settings.address.connect() as client:
+            client.eval("return 1", 0)
+            for risk in redis_risks(client):
+                _tell(f"  warning: {risk}")
+    except redis.RedisError as error:
+        _tell(f"  FAULT: {error}")
+        return False
+    return True
+
+
+def _check_source(settings: Settings, runtime: str, family: Family, source: str) -> bool:
+    if family != "bank":
+        return _check_model(settings, runtime, family, source)
+    from models.sampler import Bank
+
+    bank = Bank.load(source)
+    _tell(f"  {len(bank.rows)} prompts, digest {bank.digest}")
+    return True
+
+
+def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, source: str) -> bool:
+    from models.rows import TOKEN_BYTES, Batch, Row
+    from models.runtimes import load_runtime
+    from models.runtimes.base import Request
+    from tasks import KINDS
+    from tasks.kind import ModelKind
+    from worker.cores import streams_and_threads
+
+    _, threads = streams_and_threads(runtime_name, settings.threads)
+    runtime = load_runtime(Request.of(settings, source, family, threads=threads))
+    loaded, stream = runtime.loaded, runtime.stream()
+    for kind in KINDS.values():
+        if isinstance(kind, ModelKind) and kind.family == family:
+            kind.encoder(loaded.tokenizer_folder, loaded.length)  # it may refuse the tokenizer
+    _tell(f"  precision {loaded.precision}" + (f", as {loaded.note}" if loaded.note else ""))
+    rows, sound = [], True
+    for bucket in loaded.buckets:
+        found = runtime.inspect(bucket)
+        row = Row(bytes(bucket.length * TOKEN_BYTES), (0,), bucket.length)
+        calls, started = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - started) < _TIMED_SECONDS or not calls:
+            stream(Batch(bucket, [[row]] * bucket.lanes))
+            calls += 1
+        placement = ", ".join(f"{count} on {device}" for device, count in found.placement.items())
+        error = "-" if found.error is None else f"{found.error:.4f}"
+        verdict = f"FAULT: {found.fault}" if found.fault else "ok"
+        rows.append(
+            (
+                f"  {bucket.name}",
+                error,
+                f"{calls * bucket.lanes / seconds:.1f}",
+                placement or "CPU",
+                verdict,
+            )
+        )
+        sound &= not found.fault
+    show_table(("  bucket", "error", "rows/s", "operations", ""), rows)
+    return sound

@@ -1,0 +1,79 @@
+"""`celery inspect` and `celery control`, answered from the engine's jobs."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from celery.utils.functional import maybe_list
+from celery.worker.control import control_command, inspect_command, nok
+
+from worker.job import Job
+
+_STATES = {"running": "active", "waiting": "reserved", "scheduled": "scheduled", "done": "ready"}
+
+
+def _held(state: Any) -> list[Job]:
+    return list(state.consumer.controller.engine.store.held.copy().values())
+
+
+def _described(state: Any, job: Job) -> dict[str, Any]:
+    """As Celery describes a request. Arguments are the producer's short summary of them."""
+    message = job.message
+    return {
+        "id": message.id,
+        "name": message.task,
+        "type": message.task,
+        "args": message.headers.get("argsrepr", ""),
+        "kwargs": message.headers.get("kwargsrepr", ""),
+        "hostname": state.hostname,
+        "time_start": time.time() - (time.monotonic() - job.started) if job.started else None,
+        "acknowledged": False,
+        "delivery_info": {"exchange": "", "routing_key": job.queue, "redelivered": job.deaths > 0},
+        "worker_pid": None,
+    }
+
+
+@inspect_command(alias="dump_active")  # type: ignore[untyped-decorator]
+def active(state: Any, **_: Any) -> list[dict[str, Any]]:
+    """List the jobs that have started."""
+    return [_described(state, job) for job in _held(state) if job.state == "running"]
+
+
+@inspect_command(alias="dump_reserved")  # type: ignore[untyped-decorator]
+def reserved(state: Any, **_: Any) -> list[dict[str, Any]]:
+    """List the jobs that wait for a model."""
+    return [_described(state, job) for job in _held(state) if job.state == "waiting"]
+
+
+@inspect_command(alias="dump_schedule")  # type: ignore[untyped-decorator]
+def scheduled(state: Any, **_: Any) -> list[dict[str, Any]]:
+    """List the jobs that wait for their eta."""
+    return [
+        {
+            "eta": datetime.fromtimestamp(eta, UTC).isoformat(),
+            "priority": 6,
+            "request": _described(state, job),
+        }
+        for job in _held(state)
+        if job.state == "scheduled" and (eta := job.message.eta)
+    ]
+
+
+@inspect_command(variadic="ids", signature="[id1 [id2 [... [idN]]]]")  # type: ignore[untyped-decorator]
+def query_task(state: Any, ids: Any, **_: Any) -> dict[str, Any]:
+    """Look up held jobs by id."""
+    wanted = set(maybe_list(ids))
+    jobs = (job for job in _held(state) if job.message.id in wanted)
+    return {job.message.id: (_STATES[job.state], _described(state, job)) for job in jobs}
+
+
+@control_command(variadic="ignored")  # type: ignore[untyped-decorator]
+def rate_limit(state: Any, **_: Any) -> Any:
+    """Not supported."""
+    return nok("Bucketline has no rate limits")
+
+
+@control_command(variadic="ignored")  # type: ignore[untyped-decorator]
+def time_limit(state: Any, **_: Any) -> Any:
+    """Not supported."""
+    return nok("send time_limit with the job instead")

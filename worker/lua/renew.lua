@@ -1,0 +1,27 @@
+-- Renew this node's lease, and hand back the jobs of nodes whose lease has ended.
+-- KEYS: its queues. ARGV: node, lease ms, its report, its trial or '', and 1 to look for ended leases.
+-- Returns how many nodes hold a lease, and how many jobs were handed back.
+
+local node, trial, returned = ARGV[1], ARGV[4], 0
+extend(node, ARGV[2])
+redis.call('SETNX', 'bucketline:format', 1)
+redis.call('HSET', NODES, node, ARGV[3])
+for _, queue in ipairs(KEYS) do redis.call('SADD', 'bucketline:queues', queue) end
+if trial == '' then redis.call('DEL', TRIAL .. node) else redis.call('SET', TRIAL .. node, trial) end
+
+local ended = ARGV[5] == '1' and redis.call('ZRANGEBYSCORE', LEASES, 0, string.format('%.0f', now()))
+for _, dead in ipairs(ended or {}) do
+  local uptime, suspect = string.match(redis.call('GET', TRIAL .. dead) or '', '^(%d+) (.*)$')
+  local counted = {}
+  retire(dead, function(tag, message)
+    local hash = redis.sha1hex(message)
+    local history = redis.call('HGET', HISTORY, hash) or '0 0 0'
+    local deaths, strikes, life = string.match(history, '^(%d+) (%d+) (%d+)$')
+    deaths, strikes = tonumber(deaths) + (counted[hash] and 0 or 1), tonumber(strikes)
+    if tag == suspect then strikes, life = strikes + 1, uptime end
+    redis.call('HSET', HISTORY, hash, string.format('%d %d %s', deaths, strikes, life))
+    counted[hash], returned = true, returned + 1
+  end)
+end
+if returned > 0 then redis.call('EXPIRE', HISTORY, 7 * 86400) end -- for purged queues
+return {redis.call('ZCARD', LEASES), returned}

@@ -1,0 +1,1 @@
+"""Stations: each model and bank has one, where its jobs wait and run."""

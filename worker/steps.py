@@ -1,0 +1,122 @@
+"""Running the engine inside a Celery worker.
+
+Celery keeps its command line, signals, remote control and heartbeats. The engine takes the place of
+its task consumer, which pops a message before recording it and dies of malformed ones.
+"""
+
+import asyncio
+import gc
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+import kombu
+import structlog
+from celery import bootsteps, signals
+from celery.app.amqp import AMQP
+from celery.worker import state
+
+from bucketline.address import Address
+from bucketline.errors import BucketlineError
+from config.settings import SettingsError
+from models.runtimes import choose_runtime
+from worker import metrics
+from worker.engine import Engine
+
+log = structlog.get_logger()
+
+
+class IdleConsumer(kombu.Consumer):  # type: ignore[misc]
+    """Keeps Celery's list of queues, and takes nothing from them."""
+
+    def consume(self, no_ack: bool | None = None) -> None:
+        """The engine does the consuming."""
+
+
+class Messaging(AMQP):  # type: ignore[misc]
+    Consumer = IdleConsumer
+
+
+class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.components:Pool",)  # if it forks, it does so before our threads
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        self._thread: threading.Thread | None = None
+        self._settings = worker.app.bucketline_settings
+        try:
+            self._runtime = choose_runtime(self._settings.runtime)
+            _require_one_redis(self._settings.address)
+        except BucketlineError as error:
+            sys.exit(f"bucketline: {error}")
+
+    def start(self, worker: Any) -> None:
+        def wants_events() -> bool:
+            dispatcher = worker.consumer.event_dispatcher
+            if dispatcher is None:
+                return bool(worker.task_events)
+            return not dispatcher.groups or "task" in dispatcher.groups
+
+        settings = self._settings
+        self._loop = asyncio.new_event_loop()
+        engine = worker.engine = Engine(
+            worker.app, worker.hostname, settings, self._runtime, wants_events
+        )
+        self._engine = engine
+        if settings.metrics_port:
+            checks = {"/health": engine.unhealthy, "/ready": engine.unready}
+            try:
+                metrics.serve(settings.metrics_host, settings.metrics_port, checks)
+            except SettingsError as error:
+                log.error("node.failed", reason=str(error))
+                raise SystemExit(1) from None
+        signals.worker_shutting_down.connect(self._on_signal)
+        sys.setswitchinterval(0.0005)  # so that a thread encoding a large job delays no batch
+        gc.freeze()
+        gc.set_threshold(20_000)  # jobs make many short-lived objects, and few cycles
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def stop(self, worker: Any) -> None:
+        self._stop(self._settings.drain_seconds, wait=True)
+
+    def terminate(self, worker: Any) -> None:
+        self._stop(0, wait=True)
+
+    def _on_signal(self, how: str, **_: Any) -> None:
+        """Celery's own loop can take a second or more to notice."""
+        self._stop(self._settings.drain_seconds if how == "Warm" else 0, wait=False)
+
+    def _stop(self, drain_seconds: float, wait: bool) -> None:
+        if self._thread:
+            self._loop.call_soon_threadsafe(self._engine.stop, drain_seconds)
+            if wait:
+                self._thread.join(drain_seconds + 5)
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._engine.run())
+        except* BucketlineError as errors:
+            log.error("node.failed", reason=str(errors.exceptions[0]))
+            state.should_stop = 1
+        except* BaseException:
+            log.exception("node.failed")
+            state.should_stop = 1
+
+
+def _require_one_redis(address: Address) -> None:
+    """Celery prefers these to the app's settings, and would listen where the engine does not."""
+    for variable, flag in (
+        ("CELERY_BROKER_URL", "--broker"),
+        ("CELERY_RESULT_BACKEND", "--result-backend"),
+    ):
+        if url := os.environ.pop(variable, None):
+            with suppress(ValueError):
+                if Address.parse(url) == address:
+                    continue
+            raise SettingsError(
+                f"{flag} or {variable} names another Redis than BUCKETLINE_REDIS_URL ({address}); "
+                "set that one instead"
+            )
