@@ -4,15 +4,19 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 from models.rows import Batch, Bucket, Row
 
 Owner = TypeVar("Owner")
 
-# A model call costs about this many token slots before it computes any. A batch may waste as
-# many on rows from shorter buckets, since that can save their call.
-CALL_SLOTS = 48
+# A model call costs about as much as this many token slots, and a slot costs twice as much in a
+# lane of this length as in a very short one. Both are rough, and hold for small and large models.
+CALL_SLOTS = 64
+DOUBLING_LENGTH = 1024
+_GOOD_ENOUGH = 0.98
 # Jobs below each of these numbers of tokens queue apart from larger ones.
 SIZE_CLASSES = (4096, 32_768, 262_144)
 
@@ -36,7 +40,7 @@ class _Pool(Generic[Owner]):
         self.by_age: deque[Entry[Owner]] = deque()
         self.by_length: dict[int, deque[Entry[Owner]]] = {}
         self.lengths = 0  # bit n is set while a row of n tokens waits
-        self.served = 0
+        self.tokens = self.served = 0
 
     def add(self, entry: Entry[Owner]) -> None:
         self.by_age.append(entry)
@@ -44,11 +48,14 @@ class _Pool(Generic[Owner]):
             self.by_length[entry.length] = deque()
         self.by_length[entry.length].append(entry)
         self.lengths |= 1 << entry.length
+        self.tokens += entry.length
 
     def remove(self, lanes: Lanes[Owner]) -> None:
         for lane in lanes:
             for entry in lane:
                 entry.taken = True
+                self.tokens -= entry.length
+                self.served += entry.length
                 peers = self.by_length[entry.length]
                 peers.popleft()
                 if not peers:
@@ -74,7 +81,7 @@ class _Pool(Generic[Owner]):
                     lengths ^= 1 << length
                 lane.append(entry)
                 room, markers = room - length, markers - len(entry.row.markers)
-                longest, length = min(room, longest) if bucket.shared else 0, 0
+                longest, length = min(room, longest) if bucket.fixed else 0, 0
             if not lane:
                 return
             yield lane
@@ -83,15 +90,18 @@ class _Pool(Generic[Owner]):
 class Batcher(Generic[Owner]):
     """Rows wait here until the model is free.
 
-    The oldest row picks the bucket. Size classes take equal turns, by tokens, so that a job
-    waits only behind jobs of about its own size.
+    A batch holds the oldest row, in the smallest bucket that fits it, unless waiting rows fill a
+    longer one so much better that it runs more tokens for the cost. Size classes take equal
+    turns, by tokens, so that a job waits only behind jobs of about its own size.
     """
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
-        self.tokens = 0
-        self._buckets = sorted(buckets, key=lambda bucket: (bucket.length, bucket.markers))
-        self._lengths = [bucket.length for bucket in self._buckets]
+        self._buckets = sorted(buckets)
         self._pools: list[_Pool[Owner]] = [_Pool() for _ in range(len(SIZE_CLASSES) + 1)]
+
+    @property
+    def tokens(self) -> int:
+        return sum([pool.tokens for pool in self._pools])
 
     def add(self, owner: Owner, rows: Iterable[Row]) -> int:
         """Queue a job's rows, each of which must fit some bucket. Returns their tokens."""
@@ -104,58 +114,57 @@ class Batcher(Generic[Owner]):
             pool.served = max(pool.served, min(busy, default=0) - tokens)
         for entry in entries:
             pool.add(entry)
-        self.tokens += tokens
         return tokens
 
     def take(self) -> tuple[Batch, list[Entry[Owner]]]:
         """The next batch, and its entries in the order of its rows. Needs `tokens` above 0."""
         pool = min((pool for pool in self._pools if pool.by_age), key=lambda pool: pool.served)
-        oldest = pool.by_age[0]
-        fitting = (
-            bucket
-            for bucket in self._buckets[bisect_left(self._lengths, oldest.length) :]
-            if len(oldest.row.markers) <= bucket.markers
-        )
-        bucket = next(fitting)
-        if bucket.fixed:
-            plans = [(shape, list(pool.lanes(shape))) for shape in (bucket, *fitting)]
-            bucket, lanes = max(plans, key=_tokens_per_cost)
-        else:
-            lanes = self._worthwhile(pool.lanes(bucket), bucket)
+        bucket, lanes = self._plan(pool)
         pool.remove(lanes)
         entries = [entry for lane in lanes for entry in lane]
-        tokens = sum(entry.length for entry in entries)
-        pool.served += tokens
-        self.tokens -= tokens
         return Batch(bucket, [[entry.row for entry in lane] for lane in lanes]), entries
 
     def drop(self, unwanted: Callable[[Owner], bool]) -> None:
         """Forget the rows of some jobs."""
-        self.tokens = 0
         for number, old in enumerate(self._pools):
             pool = self._pools[number] = _Pool()
             pool.served = old.served
             for entry in old.by_age:
                 if not entry.taken and not unwanted(entry.owner):
                     pool.add(entry)
-                    self.tokens += entry.length
 
-    def _worthwhile(self, offered: Iterator[list[Entry[Owner]]], bucket: Bucket) -> Lanes[Owner]:
-        lanes, waste = [next(offered)], 0
-        for lane in offered:
-            filled = sum([entry.length for entry in lane])
-            waste += bucket.length - self._lengths[bisect_left(self._lengths, filled)]
-            if waste > CALL_SLOTS:
+    def _plan(self, pool: _Pool[Owner]) -> tuple[Bucket, Lanes[Owner]]:
+        oldest = pool.by_age[0]
+        fitting = [
+            bucket
+            for bucket in self._buckets
+            if oldest.length <= bucket.length and len(oldest.row.markers) <= bucket.markers
+        ]
+        if not fitting[0].fixed:
+            # A lane costs the same whatever it holds, so rows that fit a shorter bucket stay.
+            bucket = fitting[0]
+            shorter = max(
+                (each.length for each in self._buckets if each.length < bucket.length), default=0
+            )
+            lanes = pool.lanes(bucket)
+            return bucket, [next(lanes), *takewhile(lambda lane: lane[0].length > shorter, lanes)]
+        # Try the most promising first, and stop when no other could do much better.
+        promise = {
+            each: min(each.length * each.lanes, pool.tokens) / _cost(each) for each in fitting
+        }
+        best = 0.0
+        for bucket in sorted(fitting, key=promise.__getitem__, reverse=True):
+            if best >= promise[bucket] * _GOOD_ENOUGH:
                 break
-            lanes.append(lane)
-        return lanes
+            filled = list(pool.lanes(bucket))
+            if (worth := sum([e.length for lane in filled for e in lane]) / _cost(bucket)) > best:
+                best, plan = worth, (bucket, filled)
+        return plan
 
 
-def _tokens_per_cost(plan: tuple[Bucket, Lanes[Owner]]) -> float:
-    bucket, lanes = plan
-    attention = 1 + bucket.length / 4096  # a slot costs more in a longer lane
-    cost = (bucket.length * bucket.lanes + CALL_SLOTS) * attention
-    return sum(entry.length for lane in lanes for entry in lane) / cost
+@cache
+def _cost(bucket: Bucket) -> float:
+    return (bucket.length * bucket.lanes + CALL_SLOTS) * (1 + bucket.length / DOUBLING_LENGTH)
 
 
 def batches(

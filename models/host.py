@@ -6,12 +6,15 @@ stream takes a batch at a time and answers with an `Answer`. Any other trouble e
 
 import ctypes
 import fcntl
+import math
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 
 from bucketline.errors import ModelUnavailable
@@ -19,6 +22,8 @@ from models.protocol import Answer, LoadFailure, Preparing
 from models.rows import TOKEN_BYTES, Batch, Row
 from models.runtimes import load_runtime
 from models.runtimes.base import Runtime, Stream
+
+_WARM_UP_SECONDS = 0.4
 
 
 def exit_with_parent(lifeline: int) -> None:
@@ -34,9 +39,19 @@ def exit_with_parent(lifeline: int) -> None:
         os._exit(1)
 
 
-def serve(runtime: Runtime, stream: Stream, connection: Connection) -> None:
-    import numpy as np
+def warm_up(runtime: Runtime, stream: Stream) -> None:
+    """A first call lays out the weights, or shows a bad compile, and each shape's first call
+    makes its kernels. A model too slow to try every shape would not notice that delay."""
+    ends = math.inf
+    ready = filter(runtime.is_ready, runtime.loaded.buckets)
+    for bucket in sorted(ready, key=lambda bucket: bucket.length * bucket.lanes):
+        stream(Batch(bucket, [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]]))
+        ends = min(ends, time.monotonic() + _WARM_UP_SECONDS)
+        if time.monotonic() > ends:
+            return
 
+
+def serve(runtime: Runtime, stream: Stream, connection: Connection) -> None:
     try:
         while True:
             batch: Batch = connection.recv()
@@ -45,9 +60,9 @@ def serve(runtime: Runtime, stream: Stream, connection: Connection) -> None:
                 runtime.prepare(batch.bucket)
                 connection.send(Preparing(done=True))
             started = time.perf_counter()
-            logits = stream(batch)
+            logits = stream(batch).tolist()
             seconds = time.perf_counter() - started
-            connection.send(Answer(logits.tolist(), bool(np.isfinite(logits).all()), seconds))
+            connection.send(Answer(logits, math.isfinite(sum(logits)), seconds))
     except (EOFError, ConnectionError):
         pass
     except Exception as error:
@@ -76,8 +91,8 @@ def main() -> None:
         for bucket in buckets if request.warm else buckets[:1]:
             if not runtime.is_ready(bucket):
                 runtime.prepare(bucket)
-        for stream in streams:  # a first call lays out the weights, or shows a bad compile
-            stream(Batch(buckets[0], [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]]))
+        with ThreadPoolExecutor(len(streams)) as threads:
+            list(threads.map(partial(warm_up, runtime), streams))
     except Exception as error:
         connections[0].send(_failure(error))
         os._exit(1)

@@ -86,7 +86,7 @@ def run_rows(stream: Stream, rows: Sequence[Row], buckets: Sequence[Bucket]) -> 
 
 def reference_stream(graph: Graph) -> Stream:
     def run(batch: Batch) -> Array:
-        layout = Layout(batch)
+        layout = Layout(batch, all_markers=False)
         return layout.read(graph.logits(NumpyOps(), layout.inputs))
 
     return run
@@ -105,7 +105,7 @@ class Probes:
             rows.append(row)
             if (budget := budget - row.length) < 0:
                 break
-        exact = [Bucket(row.length, 8, row.length, shared=False) for row in rows]
+        exact = [Bucket(row.length, 8, row.length, fixed=False) for row in rows]
         return cls(rows, run_rows(reference_stream(graph), rows, exact))
 
     def save(self, path: Path) -> None:

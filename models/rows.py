@@ -25,8 +25,9 @@ class Bucket(NamedTuple):
     length: int
     lanes: int
     markers: int  # the most in one lane
-    fixed: bool = False  # every lane is computed, used or not
-    shared: bool = True  # several rows may stand in one lane, masked from each other
+    # True: every lane is computed, and rows share lanes, masked from each other.
+    # False: each row has a lane, and only those are computed.
+    fixed: bool = True
 
     @property
     def name(self) -> str:

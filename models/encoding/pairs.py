@@ -86,6 +86,6 @@ class PairEncoder:
 def _longest_first(query: Tokens, document: Tokens, room: int) -> tuple[Tokens, Tokens]:
     """Cut a pair as `tokenizers` does: the shorter keeps up to half, the longer takes the rest."""
     shorter = min(count(query), count(document), room // 2)
-    if min(count(query), room + CONTROL_TOKENS) > min(count(document), room + CONTROL_TOKENS):
+    if count(query) > count(document):
         return first(query, room - shorter), first(document, shorter)
     return first(query, shorter), first(document, room - shorter)

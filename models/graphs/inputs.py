@@ -17,7 +17,8 @@ _COUNTING = np.arange(4096, dtype=np.int32)
 class Layout:
     """Where each row's slots and markers stand. Padding is segment 0, and sees only itself."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, all_markers: bool) -> None:
+        """Without `all_markers`, the marker axis is only about as long as the batch needs."""
         bucket = batch.bucket
         lanes = bucket.lanes if bucket.fixed else len(batch.lanes)
         ids, segments, positions, types = np.zeros((4, lanes, bucket.length), np.int32)
@@ -34,9 +35,7 @@ class Layout:
                 markers += [start + marker for marker in row.markers]
                 start = end
             counts.append(len(markers) - before)
-        # A runtime prepares kernels for each shape it meets, so the marker axis grows in steps.
-        most = max(counts)
-        width = bucket.markers if bucket.fixed else most if most <= 2 else -(-most // 8) * 8
+        width = bucket.markers if all_markers else _in_steps(max(counts))
         counts += [0] * (lanes - len(counts))
         self._used = _COUNTING[:width] < np.array(counts)[:, None]
         at = np.zeros((lanes, width), np.int32)
@@ -48,3 +47,9 @@ class Layout:
     def read(self, logits: NDArray[Any]) -> Array:
         """From the graph's output to the logits of all rows, end to end."""
         return np.asarray(logits[self._used], np.float32)
+
+
+def _in_steps(markers: int) -> int:
+    """Rounded up to 4, 8, 16, 24, 32, 48, 64, 96 and so on: each new shape costs kernels."""
+    step = 4 if markers <= 4 else max(8, 1 << (markers - 1).bit_length() >> 2)
+    return -(-markers // step) * step

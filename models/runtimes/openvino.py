@@ -9,9 +9,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
-import numpy as np
-
 from models.cache import build_once, key
 from models.checkpoint import Checkpoint
 from models.graphs import code_digest, load_graph
@@ -24,19 +21,21 @@ from models.runtimes.openvino_ops import build_model, openvino
 if TYPE_CHECKING:
     from models.probes import Probes
 
-BATCH_TOKENS = 1024
-# Steps of an eighth or less keep padding near 5%.
-LENGTHS = (*range(12, 64, 4), *range(64, 128, 8), *range(128, 256, 16), *range(256, 512, 32))
-_TYPES = {
-    "fp32": ("f32", np.float32),
-    "bf16": ("bf16", ml_dtypes.bfloat16),
-    "fp16": ("f16", np.float16),
-}
+# Rows share lanes, so a few shapes stay full. Each new shape costs kernels, in time and memory.
+LENGTHS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256, 320, 384, 448, 512)
+_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
-def ladder(longest: int) -> list[Bucket]:
-    lengths = [*(length for length in LENGTHS if length < longest), longest]
-    return [Bucket(length, BATCH_TOKENS // length, length) for length in lengths]
+def ladder(longest: int, width: int) -> list[Bucket]:
+    """For each length a full batch and a single lane, and for a few half a batch.
+
+    A wide model reaches the cores' matrix rate with fewer tokens, and its batches take seconds.
+    """
+    tokens = 1024 if width < 768 else 512
+    lengths = {min(length, longest) for length in LENGTHS}
+    shapes = {(length, lanes) for length in lengths for lanes in (1, round(tokens / length))}
+    shapes |= {(length, tokens // length // 2) for length in lengths & {32, 64, 128, 256}}
+    return [Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes)]
 
 
 class OpenVinoRuntime:
@@ -49,7 +48,7 @@ class OpenVinoRuntime:
             / "openvino"
             / key(digest, checkpoint.length, code_digest(), openvino.get_version())
         )
-        self._buckets = ladder(checkpoint.length)
+        self._buckets = ladder(checkpoint.length, checkpoint.encoder["hidden_size"])
         self._graph = cache(lambda: load_graph(checkpoint))
         precision, note = self._choose_precision()
         self._compiled = self._compile(precision)
@@ -96,14 +95,12 @@ class OpenVinoRuntime:
         return ("fp32", f"{half} {fault}") if fault else (half, None)
 
     def _compile(self, precision: str) -> Any:
-        hint, stored_as = _TYPES[precision]
-
         def write(folder: Path) -> None:
-            model = build_model(self._graph(), stored_as)
-            openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+            model = build_model(self._graph())
+            openvino.save_model(model, folder / "model.xml", compress_to_fp16=precision != "fp32")
 
         options = {
-            "INFERENCE_PRECISION_HINT": hint,
+            "INFERENCE_PRECISION_HINT": _HINTS[precision],
             "NUM_STREAMS": self._request.streams,
             "INFERENCE_NUM_THREADS": self._request.threads,
             "ENABLE_CPU_PINNING": False,  # other models and the worker share these cores
@@ -116,7 +113,7 @@ def _stream(compiled: Any) -> Stream:
     request, names = compiled.create_infer_request(), [port.any_name for port in compiled.inputs]
 
     def run(batch: Batch) -> Array:
-        layout = Layout(batch)
+        layout = Layout(batch, all_markers=False)
         for number, name in enumerate(names):
             request.set_input_tensor(
                 number, openvino.Tensor(layout.inputs[name], shared_memory=True)

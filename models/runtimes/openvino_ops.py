@@ -17,10 +17,9 @@ __all__ = ["build_model", "openvino"]
 _END = 2**31 - 1
 
 
-def build_model(graph: Graph, stored_as: Any) -> Any:
-    """`stored_as` is the NumPy type in which the large weights are kept."""
+def build_model(graph: Graph) -> Any:
     inputs = {name: op.parameter([-1, -1], np.int32, name=name) for name in graph.inputs}
-    logits = graph.logits(OpenVinoOps(inputs["input_ids"], stored_as), inputs)
+    logits = graph.logits(OpenVinoOps(inputs["input_ids"]), inputs)
     return openvino.Model([logits], list(inputs.values()))
 
 
@@ -33,22 +32,14 @@ def _scalar(value: float, dtype: Any = np.int64) -> Any:
 
 
 class OpenVinoOps:
-    def __init__(self, ids: Any, stored_as: Any) -> None:
+    def __init__(self, ids: Any) -> None:
         self._length = op.gather(op.shape_of(ids), _ints(1), _scalar(0))
-        self._stored_as = stored_as
 
     def weight(self, value: Array) -> Any:
-        if value.ndim == 1 or self._stored_as is np.float32:
-            return op.constant(np.ascontiguousarray(value), shared_memory=True)
-        bits = np.ascontiguousarray(value.astype(self._stored_as)).view(np.float16)
-        kind = openvino.Type.f16 if self._stored_as is np.float16 else openvino.Type.bf16
-        tensor = openvino.Tensor(bits, openvino.Shape(bits.shape), kind)
-        converted = op.convert(openvino.op.Constant(tensor, shared_memory=False), np.float32)
-        converted.get_rt_info()["decompression_0"] = ""
-        return converted
+        return op.constant(np.ascontiguousarray(value), shared_memory=True)
 
     def embed(self, table: Array, ids: Any) -> Any:
-        return op.gather(op.constant(table, shared_memory=True), ids, _scalar(0))
+        return op.gather(self.weight(table), ids, _scalar(0))
 
     def linear(self, x: Any, weight: Array, bias: Array) -> Any:
         return op.add(op.matmul(x, self.weight(weight), False, True), self.weight(bias))

@@ -38,7 +38,7 @@ class Manifest:
         content = read_json(folder / MANIFEST)
         if (found := content.pop("format", None)) != FORMAT:
             raise ModelUnavailable(f"{MANIFEST} has format {found}; this release reads {FORMAT}")
-        content["buckets"] = [Bucket(*shape)._replace(fixed=True) for shape in content["buckets"]]
+        content["buckets"] = [Bucket(*shape) for shape in content["buckets"]]
         return cls(**content)
 
     def save(self, folder: Path) -> None:
@@ -50,7 +50,7 @@ class Manifest:
 def write_build(checkpoint: Checkpoint, precision: str, folder: Path, cache_dir: Path) -> None:
     shapes = dict.fromkeys((min(length, checkpoint.length), lanes) for length, lanes in _SHAPES)
     slots = _SLOTS_PER_MARKER[checkpoint.family]
-    buckets = [Bucket(length, lanes, -(-length // slots), fixed=True) for length, lanes in shapes]
+    buckets = [Bucket(length, lanes, -(-length // slots)) for length, lanes in shapes]
     graph = load_graph(checkpoint)
     folder.mkdir()
     shutil.copyfile(checkpoint.folder / "tokenizer.json", folder / "tokenizer.json")

@@ -123,6 +123,6 @@ class BuiltRuntime:
         return Function(self._request, self._folder / PACKAGE, bucket.name)
 
     def _run(self, function: Function, batch: Batch) -> Array:
-        layout = Layout(batch)
+        layout = Layout(batch, all_markers=True)
         [logits] = function.predict([{name: layout.inputs[name] for name in self._manifest.inputs}])
         return layout.read(logits)

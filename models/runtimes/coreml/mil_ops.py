@@ -1,6 +1,8 @@
 """The graph operations in MIL, for static shapes, and a package with a function for each."""
 
+import io
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from models.graphs.ops import MASKED, Array, Graph
 from models.rows import Bucket
-from models.runtimes.coreml.apple import ct
+from models.runtimes.coreml.apple import ct, package_files
 
 mil = ct.converters.mil.mil
 mb = mil.Builder
@@ -33,14 +35,17 @@ def save_package(graph: Graph, buckets: Sequence[Bucket], precision: str, path: 
     # The graph is written as it should run. The passes would fuse attention, and the fused
     # operation has dropped masks on the Neural Engine.
     program.skip_all_passes = True
-    ct.convert(
-        program,
-        source="milinternal",
-        minimum_deployment_target=TARGET,
-        compute_precision=ct.precision.FLOAT32,  # that is, add no casts
-        skip_model_load=True,
-        package_dir=str(path),
-    )
+    with redirect_stderr(io.StringIO()):  # its progress bars cannot be turned off
+        ct.convert(
+            program,
+            source="milinternal",
+            minimum_deployment_target=TARGET,
+            compute_precision=ct.precision.FLOAT32,  # that is, add no casts
+            skip_model_load=True,
+            package_dir=str(path),
+        )
+    for file in package_files(path):
+        file.chmod(0o644)  # it writes one for its owner only, and nodes may run as another user
 
 
 class MilOps:

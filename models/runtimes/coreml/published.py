@@ -85,7 +85,7 @@ class PublishedRuntime:
                 package.length,
                 max(1, _BATCH_TOKENS // package.length),
                 max(package.length, package.slots) if package == widest else package.slots,
-                shared=False,
+                fixed=False,
             ): package
             for package in (widest, *sorted(packages, key=lambda p: (p.length, -p.slots)))
         }
