@@ -4,6 +4,7 @@ Redis -> intake -> admission -> station -> model process -> outbox -> Redis
 """
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -147,11 +148,15 @@ class Engine:
                 log.warning("redis.risk", risk=risk)
 
     async def _tick(self) -> None:
-        while True:
+        for tick in itertools.count():
             self._ticked = time.monotonic()
             self._follow_queues()
-            for job in list(self.store.held.values()):
-                if job.state in ("waiting", "running") and (reason := reason_to_stop(job)):
+            # There may be very many scheduled jobs, so they are looked at less often.
+            states = (
+                ("waiting", "running", "scheduled") if tick % 10 == 0 else ("waiting", "running")
+            )
+            for job in [job for job in self.store.held.values() if job.state in states]:
+                if reason := reason_to_stop(job):
                     self._outbox.fail(job, reason)
             for station in self._stations:
                 station.tick()

@@ -9,8 +9,10 @@ from typing import Any
 
 import structlog
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
+from celery.worker import state
 
 from bucketline.errors import BucketlineError, InferenceFailed
+from tasks import KINDS
 from worker import metrics
 from worker.canvas import Canvas
 from worker.events import Events
@@ -56,6 +58,9 @@ class Outbox:
         job.state = "done"
         self.finished += 1
         self.unsettled += 1
+        if message.task in KINDS:
+            state.total_count[message.task] += 1  # for `celery inspect stats`
+            state.all_total_count[0] += 1
         metrics.count_job(message.task, outcome)
         self._events.finished(job, outcome, time.monotonic())
         if outcome.status == "FAILURE" and not outcome.stored:

@@ -95,9 +95,8 @@ class _Watch:
             time.sleep(0.1)
         facts = {f"seed {node['seed']}" for node in nodes}
         for model in models:
-            if model["name"] != "toy":  # it is listed only once used
-                known = model.get("digest") if model["family"] == "bank" else model["source"]
-                facts.add(f"{model['family']} {model['name']} {known}")
+            known = model.get("digest") if model["family"] == "bank" else None
+            facts.add(f"{model['family']} {model['name']} {known or model['source']}")
         return json.dumps(["submit", self._queue, sorted(facts)])
 
     def check(self) -> None:

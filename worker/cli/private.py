@@ -36,10 +36,6 @@ def fakeredis_command(port: int) -> list[str]:
     return [sys.executable, "-c", _FAKEREDIS, str(port)]
 
 
-def worker_command(*flags: str) -> list[str]:
-    return [sys.executable, "-m", "celery", "-A", "worker", "worker", *flags]
-
-
 def wait_for_redis(url: str, server: subprocess.Popen[bytes]) -> None:
     with Address.parse(url).connect() as client:
         deadline = time.monotonic() + 30

@@ -28,7 +28,7 @@ class Directory:
                     continue
                 if family == "bank":
                     by_source[source] = BankStation(context, name, source, self._bank)
-                    by_source[source].preloaded = source != TOY  # so that its digest is reported
+                    by_source[source].preloaded = name != TOY  # so that its digest is reported
                 else:
                     by_source[source] = ModelStation(context, family, name, source, cores)
             sources = settings.sources(family)
@@ -52,7 +52,7 @@ class Directory:
         for family, stations in self._named.items():
             for name in self._settings.sources(family):
                 station = stations[name]
-                if name != TOY or station.ready or station.source != TOY:
+                if name != TOY or station.source != TOY:  # the toys are the same everywhere
                     yield station.report() | {"name": name}
 
     def _bank(self, name: str | None) -> Station:

@@ -1,0 +1,279 @@
+"""Everything but the race: start-up, latency, memory, odd inputs, producers and Redis's share.
+
+python -m benchmarks.features [SECTION ...]
+"""
+
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from celery import Celery, chord
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import workloads
+from benchmarks.race import drain
+from benchmarks.rig import Job, Node, Server, message, until
+from benchmarks.workloads import WORKLOADS, classify, draw, prose, rerank
+from bucketline import Client
+from worker.cli.private import free_port
+
+chance = random.Random(1)
+
+
+@contextmanager
+def fleet(**settings: object) -> Iterator[tuple[Server, Node]]:
+    chosen = {"classifier": "toy", "prompt_bank": "toy"} | settings
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder)) as server,
+        Node(server.url, Path(folder), **chosen) as node,
+    ):
+        yield server, node
+
+
+def show(what: str, value: float, unit: str) -> None:
+    print(f"{what:58} {value:10.1f} {unit}", flush=True)
+
+
+def rate(server: Server, jobs: list[Job]) -> float:
+    return len(jobs) / drain(server, jobs)[0]
+
+
+def start_up() -> None:
+    times = []
+    for _ in range(4):  # the first may build
+        job, started = rerank(chance, 12, 25), time.perf_counter()
+        with fleet() as (server, _):
+            server.run([job])
+            times.append(time.perf_counter() - started)
+    show("start of Redis and worker to first rerank result", statistics.median(times[1:]), "s")
+    code = "import time; t = time.time(); from bucketline import Client; print(time.time() - t)"
+    show(
+        "import of the client",
+        1000 * float(subprocess.check_output([sys.executable, "-c", code])),
+        "ms",
+    )
+
+
+def fairness() -> None:
+    for name in (workloads.TINYBERT, workloads.MINILM):
+        with fleet(reranker=name) as (server, _):
+            small = [rerank(chance, 10, 25) for _ in range(18)]
+            rate(server, small)
+            idle = statistics.median(drain(server, [job])[0] for job in small[:9])
+            server.push([rerank(chance, 1000, 300)] * 3)
+            time.sleep(0.5)
+            busy = statistics.median(drain(server, [job])[0] for job in small[9:])
+        show(f"{name[23:]}: 10 documents, idle node", 1000 * idle, "ms")
+        show(f"{name[23:]}: 10 documents, beside 1,000-document jobs", 1000 * busy, "ms")
+
+
+def scale() -> None:
+    """Rate, slot fill and memory, on the race's backlog and on ten times as much."""
+    for name in ("rerank-short", "classify-tiny", "sample", "rerank-long"):
+        workload, port = WORKLOADS[name], free_port()
+        with fleet(metrics_port=port, **workload.settings()) as (server, node):
+            rate(server, [workload.job(chance) for _ in range(workload.count // 8)])
+            for times in (1, 10):
+                jobs = [workload.job(chance) for _ in range(workload.count * times)]
+                show(
+                    f"{name}: {len(jobs)} jobs",
+                    rate(server, jobs),
+                    f"jobs/s, {node.megabytes():.0f} MB",
+                )
+            if name != "sample":
+                show(f"{name}: slots with real tokens", fill(port), "%")
+
+
+def fill(port: int) -> float:
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+        families = {
+            each.name: each for each in text_string_to_metric_families(reply.read().decode())
+        }
+    real, padded = (
+        sum(sample.value for sample in families[f"bucketline_{name}_tokens"].samples)
+        for name in ("real", "padded")
+    )
+    return 100 * real / padded
+
+
+def large() -> None:
+    port, source = free_port(), workloads.decide_shape()
+    with fleet(classifier=source) as (server, _):
+        server.run([classify(chance)])  # builds, if need be
+    with fleet(classifier=source, metrics_port=port) as (server, node):
+        rate(server, [classify(chance, 4) for _ in range(150)])
+        show("Decide's shape: slots with real tokens", fill(port), "%")
+        for words in (*range(10, 200, 8), *range(200, 510, 30)):
+            job = {
+                "task": "tasks.classify",
+                "kwargs": {"text": "my " * words, "tasks": {"a": ["bug"]}},
+            }
+            server.run([job])
+            server.run([job] * (1024 // words))
+        show("Decide's shape: memory, with every length used", node.megabytes(), "MB")
+
+
+def inputs() -> None:
+    def foreign(first: int, last: int, spaces: float) -> str:
+        return "".join(
+            " " if chance.random() < spaces else chr(chance.randint(first, last)) for _ in range(45)
+        )
+
+    def reranking(text: Any) -> Job:
+        return {
+            "task": "tasks.rerank",
+            "kwargs": {"query": text()[:12], "documents": [text() for _ in range(12)]},
+        }
+
+    def classifying(text: str, labels: list[str]) -> Job:
+        return {"task": "tasks.classify", "kwargs": {"text": text, "tasks": {"topic": labels}}}
+
+    labels = [f"{word} {n}" for n in range(11) for word in workloads.HEADS["topic"]]
+    bulk = {
+        "task": "tasks.sample_prompts",
+        "kwargs": {"draws": [draw(chance)["kwargs"] for _ in range(10_000)]},
+    }
+    cases = {
+        "rerank, 12 Chinese sentences": [
+            reranking(lambda: foreign(0x4E00, 0x9FA5, 0)) for _ in range(600)
+        ],
+        "rerank, 12 sentences of random Cyrillic words": [
+            reranking(lambda: foreign(0x430, 0x44F, 0.15)) for _ in range(600)
+        ],
+        "rerank, chunk, 10 documents of 2,000 words": [
+            rerank(chance, 10, 2000, "chunk") for _ in range(20)
+        ],
+        "rerank, chunk, 10 documents of 20,000 words": [
+            rerank(chance, 10, 20_000, "chunk") for _ in range(3)
+        ],
+        "classify, 77 labels": [classifying(prose(chance, 8), labels) for _ in range(400)],
+        "classify, Chinese": [
+            classifying(foreign(0x4E00, 0x9FA5, 0), labels[:5]) for _ in range(3000)
+        ],
+        "classify, chunk, 2,000 words": [
+            classifying(prose(chance, 2000), labels[:5]) for _ in range(30)
+        ],
+    }
+    with fleet() as (server, _):
+        server.run([rerank(chance, 2, 5), classifying("返金。", labels[:5])])
+        for what, jobs in cases.items():
+            seconds, results = drain(server, jobs)
+            tokens = sum(result["meta"]["tokens"] for result in results)
+            show(what, len(jobs) / seconds, f"jobs/s, {tokens / seconds:,.0f} tokens/s")
+        show("sample_prompts, 10,000 a job", 10_000 * rate(server, [bulk] * 20), "draws/s")
+
+
+def producers() -> None:
+    jobs = [draw(chance) for _ in range(20_000)]
+
+    def timed(what: str, count: int, work: Any) -> None:
+        started = time.perf_counter()
+        work()
+        show(what, count / (time.perf_counter() - started), "jobs/s")
+
+    with (
+        fleet() as (server, node),
+        Client(server.url) as client,
+        Celery(broker=server.url, backend=server.url) as app,
+    ):
+        server.run(jobs[:100])
+        send = [app.signature(job["task"], kwargs=job["kwargs"]) for job in jobs[:3000]]
+        timed(
+            "draws: send_task loop, then get",
+            3000,
+            lambda: [
+                sent.get()
+                for sent in [
+                    app.send_task(job["task"], kwargs=job["kwargs"]) for job in jobs[:3000]
+                ]
+            ],
+        )
+        timed(
+            "draws: a chord of 3,000",
+            3000,
+            lambda: chord(send, send[0].clone().set(immutable=True), app=app).delay().get(),
+        )
+        timed(
+            "draws: client, one at a time",
+            1000,
+            lambda: [client.sample_prompt(**job["kwargs"]) for job in jobs[:1000]],
+        )
+        timed("draws: client.stream", len(jobs), lambda: sum(1 for _ in client.stream(jobs)))
+        file = node.log.with_name("jobs.jsonl")
+        command = [Path(sys.executable).with_name("bucketline"), "submit", "--fresh", file]
+        env = os.environ | {"BUCKETLINE_REDIS_URL": server.url}
+        for count in (20_000, 200_000):
+            file.write_text("".join(json.dumps(draw(chance)) + "\n" for _ in range(count)))
+            timed(
+                f"draws: bucketline submit, {count} lines",
+                count,
+                lambda: subprocess.run(command, env=env, capture_output=True, check=True),
+            )
+
+
+def redis_share() -> None:
+    """What one job costs Redis. The producer's push is counted, and its polling is not."""
+    for name in ("sample", "classify-tiny", "rerank-short"):
+        workload = WORKLOADS[name]
+        jobs = [workload.job(chance) for _ in range(workload.count)]
+        with fleet(**workload.settings()) as (server, _):
+            server.run(jobs[:20])
+            messages, before = (
+                [message(job, f"{n:036}") for n, job in enumerate(jobs)],
+                server.client.info(),
+            )
+            server.client.lpush("celery", *messages)
+            until(lambda: not server.client.llen("celery") and not server.leased(), pause=0.2)
+            after = server.client.info()
+        each = {
+            key: (after[key] - value) / len(jobs)
+            for key, value in before.items()
+            if isinstance(value, int | float)
+        }
+        print(
+            f"{name:14} {each['total_commands_processed']:5.1f} commands,"
+            f" {each['total_reads_processed']:5.2f} reads,"
+            f" {1e6 * (each['used_cpu_user'] + each['used_cpu_sys']):4.0f} us of CPU,"
+            f" {each['total_net_input_bytes'] + each['total_net_output_bytes']:6.0f} bytes moved,"
+            f" message {statistics.mean(map(len, messages)):5.0f} bytes,"
+            f" result {each['used_memory']:5.0f} bytes"
+        )
+
+
+def recovery() -> None:
+    with fleet() as (server, node):
+        server.client.lpush(
+            "celery",
+            message(draw(chance), "held").replace(b'"expires":null', b'"eta":"2999-01-01"'),
+        )
+        until(server.leased)
+        with Node(server.url, node.log.parent, "-Q", "other"):
+            node.kill()
+            started = time.perf_counter()
+            until(lambda: server.client.llen("celery"))
+            show(
+                "SIGKILL to jobs back in the queue, 30 s lease", time.perf_counter() - started, "s"
+            )
+
+
+SECTIONS = {
+    each.__name__: each
+    for each in (start_up, fairness, scale, large, inputs, producers, redis_share, recovery)
+}
+
+if __name__ == "__main__":
+    if set(sys.argv[1:]) - set(SECTIONS):
+        sys.exit(f"sections: {', '.join(SECTIONS)}")
+    for section in sys.argv[1:] or SECTIONS:
+        SECTIONS[section]()

@@ -1,0 +1,107 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+from celery import Celery
+from hypothesis import HealthCheck, settings
+
+from benchmarks.rig import Node, Server
+
+pytest.register_assert_rewrite("tests.support")
+ROOT = Path(__file__).parent.parent
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+for variable in [name for name in os.environ if name.startswith(("BUCKETLINE_", "CELERY_"))]:
+    del os.environ[variable]
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def needs(program):
+    """CI installs every program, so there a missing one is a failure."""
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def hooked(**hooks):
+    """The environment of a process with `support/hooks/sitecustomize.py`."""
+    path = os.pathsep.join(map(str, (ROOT / "tests/support/hooks", ROOT)))
+    return {"PYTHONPATH": path, "TEST_HOOKS": json.dumps(hooks)}
+
+
+def bucketline(*arguments, url=None, env=None, stdin=None, cwd=ROOT):
+    """Run the installed command."""
+    return subprocess.run(
+        [Path(sys.executable).with_name("bucketline"), *map(str, arguments)],
+        env=os.environ | ({"BUCKETLINE_REDIS_URL": url} if url else {}) | (env or {}),
+        input=stdin,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+@contextmanager
+def stock_celery(url):
+    with Celery("producer", broker=url, backend=url, set_as_current=False) as app:
+        yield app
+        app.backend.result_consumer.stop()  # or results collected later wait for a dead Redis
+        app.backend.result_consumer._pubsub = None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["BUCKETLINE_CACHE_DIR"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session", params=["fakeredis", "redis-server"])
+def fleet(request, tmp_path_factory, cache_dir):
+    """One worker, started with no flags, that many tests share."""
+    if request.param != "fakeredis":
+        needs(request.param)
+    folder = tmp_path_factory.mktemp("fleet")
+    options = {"classifier": "toy", "prompt_bank": "toy", "env": hooked(), "runtime": "openvino"}
+    with (
+        Server(folder, program=request.param) as server,
+        Node(server.url, folder, **options) as node,
+    ):
+        server.node = node
+        yield server
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as entered:
+        yield entered
+
+
+@pytest.fixture
+def redis(stack, tmp_path):
+    needs("redis-server")
+    return stack.enter_context(Server(tmp_path, "--appendonly", "yes", "--appendfsync", "always"))
+
+
+@pytest.fixture
+def start(stack, tmp_path, request):
+    """Starts a node, on the `redis` fixture unless given a URL."""
+
+    def start(*flags, url=None, env=None, **given):
+        chosen = {"classifier": "toy", "prompt_bank": "toy", "runtime": "openvino"} | given
+        url = url or request.getfixturevalue("redis").url
+        return stack.enter_context(Node(url, tmp_path, *flags, env=env or hooked(), **chosen))
+
+    return start

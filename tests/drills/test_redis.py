@@ -1,0 +1,206 @@
+"""A Redis that restarts, fills up, goes silent, fails over or asks for credentials."""
+
+import json
+import subprocess
+import time
+from contextlib import closing
+
+import pytest
+import redis as redis_library
+import trustme
+
+from benchmarks.rig import Server, message, until
+from bucketline import Client
+from tests.conftest import bucketline, needs, stock_celery
+from tests.support.jobs import draw, expected_draw, rerank, succeeded
+from tests.support.messages import envelope
+from tests.support.proxy import Proxy
+from worker.cli.private import child, free_port
+
+DRAW = draw()["kwargs"]
+
+
+@pytest.mark.parametrize("durable", ["yes", "no"])
+def test_held_jobs_and_finished_results_outlast_two_crashes(
+    durable, stack, start, faults, tmp_path
+):
+    needs("redis-server")
+    server = stack.enter_context(
+        Server(tmp_path, "--appendonly", durable, "--appendfsync", "always")
+    )
+    node = start(url=server.url, env=faults.env, lease_seconds=1)
+    ids = server.push([rerank(faults.gate)] * 4)
+    faults.reached()
+    until(lambda: server.leased() == 4)
+    server.kill()
+    server.start()
+    time.sleep(0.5)
+    server.kill()
+    faults.open()
+    time.sleep(2)
+    server.start()
+    assert succeeded(server.states(ids) + server.run([draw()]))
+    with stock_celery(server.url) as app:
+        assert until(app.control.inspect([node.name]).ping)
+
+
+def test_a_node_started_before_redis_waits_for_it(redis, start):
+    redis.kill()
+    node = start()
+    until(lambda: node.events("redis.unavailable"))
+    redis.start()
+    assert succeeded(redis.run([draw()]))
+
+
+def test_a_queue_that_filled_redis_still_drains(redis, start):
+    ids = redis.push(map(draw, range(2000)))
+    redis.client.config_set("maxmemory", 1)
+    with pytest.raises(redis_library.OutOfMemoryError):
+        redis.push([draw()])
+    start()
+    assert [state["result"] for state in redis.states(ids)] == [
+        expected_draw(draw(n)["kwargs"]) for n in range(2000)
+    ]
+    redis.client.config_set("maxmemory", 0)
+    assert succeeded(redis.run([draw()]))
+
+
+def test_half_open_connections_are_replaced(redis, start, stack):
+    proxy = stack.enter_context(closing(Proxy(redis.port)))
+    start(url=proxy.url)
+    redis.run([draw()])
+    proxy.go_silent()
+    assert succeeded(redis.run([draw()]))
+
+
+def test_a_claim_whose_reply_is_lost_loses_no_job(redis, start, stack):
+    proxy = stack.enter_context(closing(Proxy(redis.port)))
+    proxy.lose_reply_with = b".00001 celery"
+    ids = redis.push(map(draw, range(20)))
+    start(url=proxy.url)
+    assert succeeded(redis.states(ids))
+    assert proxy.lose_reply_with is None
+
+
+def test_another_apps_unacked_messages_are_left_alone(redis, start):
+    redis.client.hset(
+        "unacked", "tag", json.dumps([json.loads(message(draw(), "theirs")), "", "theirs"])
+    )
+    redis.client.zadd("unacked_index", {"tag": 1})
+    start()
+    until(lambda: redis.client.pubsub_numpat() >= 2)  # Celery's own connection is up
+    assert (redis.client.hlen("unacked"), redis.client.llen("theirs")) == (1, 0)
+
+
+def test_a_newer_format_is_not_touched(redis, start):
+    redis.client.set("bucketline:format", 2)
+    redis.push([draw()])
+    node = start()
+    assert node.process.wait(60) == 1
+    assert "upgrade this node" in node.events("node.failed")[0]["reason"]
+    assert redis.client.llen("celery") == 1
+
+
+def test_settings_that_lose_jobs_are_named(redis, start):
+    redis.client.config_set("maxmemory-policy", "allkeys-lru", "appendonly", "no")
+    node = start()
+    risks = until(lambda: node.events("redis.risk")[1:] and node.events("redis.risk"))
+    checked = bucketline("check", "toy", url=redis.url, env={"BUCKETLINE_RUNTIME": "openvino"})
+    for said in (str(risks), checked.stdout):
+        assert "maxmemory-policy is allkeys-lru" in said
+        assert "appendonly is no" in said
+    assert checked.returncode == 0, checked.stdout
+
+
+def works_fully(url, node, server):
+    """The engine, the client, and kombu's connection, which sends the next step of a chain."""
+    with Client(url) as client:
+        assert client.sample_prompt(**DRAW).model_dump() == expected_draw(DRAW)
+
+    step = {
+        "task": "tasks.sample_prompt",
+        "kwargs": DRAW,
+        "immutable": True,
+        "options": {"task_id": node.name},
+    }
+    server.client.lpush("celery", envelope(f"before-{node.name}", [[], DRAW, {"chain": [step]}]))
+    return succeeded(server.states([node.name]))
+
+
+@pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
+def test_an_acl_user_works_and_its_password_is_never_shown(program, stack, start, tmp_path):
+    needs(program)
+    users = [
+        "--user",
+        "default",
+        "off",
+        "--user",
+        "node",
+        "on",
+        ">s3cret/@",
+        "~*",
+        "&*",
+        "+@all",
+        "-@admin",
+    ]
+    server = stack.enter_context(
+        Server(
+            tmp_path, *users, program=program, url="redis://node:s3cret%2F%40@127.0.0.1:{port}/3"
+        )
+    )
+    node, refused = (
+        start("-l", "debug", url=server.url),
+        start(url=server.url.replace("node:", "other:")),
+    )
+    assert works_fully(server.url, node, server)
+    until(lambda: refused.events("redis.unavailable"))
+    status = bucketline("status", url=server.url.replace("node:", "other:"))
+    assert status.returncode == 1
+    assert "s3cret" not in node.log.read_text() + refused.log.read_text() + status.stderr
+
+
+def test_tls_checks_the_certificate_by_default(stack, start, tmp_path):
+    needs("redis-server")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "server.pem"
+    )
+    pem = tmp_path / "server.pem"
+    options = "--port 0 --tls-port {port} --tls-auth-clients no"
+    options += f" --tls-cert-file {pem} --tls-key-file {pem}"
+    url = f"rediss://127.0.0.1:{{port}}/0?ssl_ca_certs={tmp_path}/ca.pem"
+    server = stack.enter_context(Server(tmp_path, *options.split(), url=url))
+    wary = start(url=server.url.partition("?")[0])
+    assert (
+        "CERTIFICATE_VERIFY_FAILED" in until(lambda: wary.events("redis.unavailable"))[0]["cause"]
+    )
+    assert until(
+        lambda: any(
+            "consumer: Cannot connect" in line and "CERTIFICATE" in line
+            for line in wary.log.read_text().splitlines()
+        )
+    )
+    assert works_fully(server.url, start(url=server.url), server)
+
+
+def test_a_node_follows_a_sentinel_failover(redis, stack, start, tmp_path):
+    options = ("--replicaof", "127.0.0.1", str(redis.port))
+    redis.client.config_set("repl-diskless-sync-delay", 0)
+    replica, port = stack.enter_context(Server(tmp_path / "replica", *options)), free_port()
+    until(lambda: replica.client.info().get("master_link_status") == "up")
+    (tmp_path / "sentinel.conf").write_text(
+        f"bind 127.0.0.1\nport {port}\nsentinel monitor jobs 127.0.0.1 {redis.port} 1\n"
+        "sentinel down-after-milliseconds jobs 1000\nsentinel failover-timeout jobs 2000\n"
+    )
+    stack.enter_context(
+        child(["redis-server", tmp_path / "sentinel.conf", "--sentinel"], stdout=subprocess.DEVNULL)
+    )
+    url = f"sentinel://127.0.0.1:{port}/0?master_name=jobs"
+    node = start(url=url)
+    assert succeeded(redis.run([draw()]))
+    until(lambda: "known-replica" in (tmp_path / "sentinel.conf").read_text())
+    redis.kill()
+    until(lambda: replica.client.info()["role"] == "master")
+    assert succeeded(replica.run([draw()]))
+    assert works_fully(url, node, replica)

@@ -1,0 +1,97 @@
+import random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from models.batcher import Batcher, batches
+from models.rows import TOKEN_BYTES, Bucket, Row
+from models.runtimes.openvino import ladder
+
+LADDER = ladder(512, 128)
+FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]
+ONE_ROW_A_LANE = [
+    Bucket(n, 4, markers, fixed=False) for n, markers in ((128, 4), (128, 32), (512, 32))
+]
+
+
+def row(length, markers=1):
+    return Row(bytes(length * TOKEN_BYTES), tuple(range(min(markers, length))), length)
+
+
+def drain(batcher):
+    while batcher.tokens:
+        yield batcher.take()
+
+
+@given(
+    st.lists(st.lists(st.builds(row, st.integers(1, 512), st.integers(1, 12)), max_size=30)),
+    st.sampled_from([LADDER, FEW_MARKERS, ONE_ROW_A_LANE]),
+)
+def test_every_row_runs_once_in_a_lane_that_holds_it(jobs, buckets):
+    batcher, seen = Batcher(buckets), []
+    for number, rows in enumerate(jobs):
+        batcher.add(number, rows)
+    for batch, entries in drain(batcher):
+        assert [entry.row for entry in entries] == [each for lane in batch.lanes for each in lane]
+        assert 1 <= len(batch.lanes) <= batch.bucket.lanes
+        for lane in batch.lanes:
+            assert sum(each.length for each in lane) <= batch.bucket.length
+            assert sum(len(each.markers) for each in lane) <= batch.bucket.markers
+            assert batch.bucket.fixed or len(lane) == 1
+        seen += [(entry.owner, entry.index) for entry in entries]
+    assert sorted(seen) == [(n, i) for n, rows in enumerate(jobs) for i in range(len(rows))]
+
+
+def test_a_lone_row_gets_one_lane_of_the_smallest_length_that_fits():
+    for length in range(1, 513):
+        [(batch, _)] = batches([row(length)], LADDER)
+        assert batch.slots == min(each.length for each in LADDER if each.length >= length)
+
+
+def test_the_oldest_row_is_always_in_the_next_batch():
+    chance, batcher = random.Random(0), Batcher(LADDER)
+    waiting = set(range(400))
+    for number in waiting:
+        batcher.add(number, [row(chance.randint(5, 400))])
+    for _, entries in drain(batcher):
+        owners = {entry.owner for entry in entries}
+        assert min(waiting) in owners
+        waiting -= owners
+
+
+def test_a_small_job_passes_a_huge_one_in_one_batch():
+    chance, batcher = random.Random(0), Batcher(LADDER)
+    batcher.add("huge", [row(chance.randint(20, 200)) for _ in range(1000)])
+    for _ in range(5):
+        batcher.take()
+    batcher.add("small", [row(length) for length in range(20, 70, 5)])
+    assert [entry.owner for entry in batcher.take()[1]] == ["small"] * 10
+
+
+def test_a_stream_of_small_jobs_leaves_a_huge_one_about_half_of_the_model():
+    batcher, served = Batcher(LADDER), {"huge": 0, "small": 0}
+    batcher.add("huge", [row(64)] * 5000)
+    for _ in range(100):
+        batcher.add("small", [row(64)] * 32)
+        for entry in batcher.take()[1]:
+            served[entry.owner] += 1
+    assert 0.8 < served["huge"] / served["small"] < 1.25
+
+
+def test_nine_slots_in_ten_hold_tokens_under_load():
+    chance = random.Random(0)
+    for typical in (12, 25, 43, 70, 150, 280):
+        rows = [
+            row(min(max(4, round(chance.lognormvariate(0, 0.35) * typical)), 512))
+            for _ in range(1500)
+        ]
+        slots = sum(batch.slots for batch, _ in batches(rows, LADDER))
+        assert sum(each.length for each in rows) / slots > 0.9, typical
+
+
+def test_dropped_jobs_do_not_run():
+    batcher = Batcher(LADDER)
+    batcher.add("kept", [row(30)] * 3)
+    batcher.add("revoked", [row(30)] * 3)
+    batcher.drop("revoked".__eq__)
+    assert [entry.owner for _, entries in drain(batcher) for entry in entries] == ["kept"] * 3

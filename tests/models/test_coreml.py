@@ -1,0 +1,250 @@
+"""The Core ML runtime on real packages: through Core ML on a Mac, through the double elsewhere."""
+
+import json
+import platform
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+pytest.importorskip("coremltools")
+
+from bucketline.errors import ModelUnavailable
+from config.names import DECIDE
+from models.checkpoint import Checkpoint
+from models.runtimes import choose_runtime
+from models.runtimes.coreml import apple, published
+from models.runtimes.coreml.build import PACKAGE, write_build
+from models.sources import TOY_CLASSIFIER
+from tests.conftest import bucketline, hooked
+from tests.support import coreml_double, oracles
+from tests.support.jobs import ANSWER, TINYBERT, classify, draw, expected_draw, filler, rerank
+from tests.support.oracles import Local
+from tests.support.published import write_packages
+
+pytestmark = pytest.mark.xdist_group("coreml")
+SHAPES = [(128, 4, 8), (128, 4, 32), (512, 4, 32)]
+ALL_SCORES = {"multi_label": True, "cls_threshold": 0.0}
+CLASSIFY_JOBS = [
+    classify(),
+    classify(
+        filler(60) + " where is my parcel", {"t": {"labels": ["bug", "shipping"], **ALL_SCORES}}
+    ),
+    classify(tasks={name: {"labels": ["login", "bug"], **ALL_SCORES} for name in "abcdef"}),
+    classify(tasks={"t": {"labels": list(map(str, range(77))), **ALL_SCORES}}),
+]
+RERANK_JOB = rerank(documents=[ANSWER, "five days", "", filler(300) + ANSWER, "a refund"])
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    coreml_double.install(monkeypatch.setattr)
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    return write_packages(TOY_CLASSIFIER, tmp_path_factory.mktemp("published"), SHAPES)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built") / "reranker"
+    ended = bucketline("build", TINYBERT, "--runtime", "coreml", "--out", folder, env=hooked())
+    assert ended.returncode == 0, ended.stderr
+    return folder
+
+
+def assert_reranked_alike(result):
+    expected = 1 / (1 + np.exp(-oracles.reference_logits(TINYBERT, RERANK_JOB)))
+    assert oracles.scores_by_index(result) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_build_has_static_functions_that_share_fp16_weights(built):
+    spec, program = coreml_double.load_package(str(built / PACKAGE))
+    shapes = {
+        f.name: {i.name: tuple(i.type.multiArrayType.shape) for i in f.input}
+        for f in spec.description.functions
+    }
+    assert shapes["L128_B8"]["input_ids"] == (8, 128)
+    assert len(shapes) == len(program.functions) == 7
+    weights = (Checkpoint.open(TINYBERT).folder / "model.safetensors").stat().st_size / 2
+    assert (
+        sum(path.stat().st_size for path in apple.package_files(built / PACKAGE)) < 1.05 * weights
+    )
+    operations = program.functions["L128_B8"].operations
+    assert "scaled_dot_product_attention" not in {op.op_type for op in operations}
+    assert min(op.epsilon.val for op in operations if op.op_type == "layer_norm") >= 1e-7
+
+
+@pytest.mark.parametrize("classifier", ["our build", "published"])
+def test_a_worker_answers_every_kind_of_job(classifier, built, packages, redis, start):
+    source = packages if classifier == "published" else "toy"
+    node = start(env=hooked(mac={}), runtime="auto", classifier=source, reranker=built)
+    *classified, reranked, drawn = redis.run([*CLASSIFY_JOBS, RERANK_JOB, draw()])
+    for job, state in zip(CLASSIFY_JOBS, classified, strict=True):
+        assert state["status"] == "SUCCESS", (state, node.log.read_text())
+        oracles.assert_classified_alike(state["result"], TOY_CLASSIFIER, job, 0.02)
+    assert_reranked_alike(reranked["result"])
+    assert drawn["result"] == expected_draw(draw()["kwargs"])
+    assert {state["result"]["meta"]["runtime"] for state in (*classified, reranked)} == {"coreml"}
+
+
+def test_short_and_long_rows_share_one_fp16_batch(built, mac, cache_dir):
+    local = Local(built, "reranker", cache_dir, "coreml", "half")
+    [result] = local.answer(RERANK_JOB, buckets=[max(local.loaded.buckets)])
+    assert len(local.batches) == 1
+    assert_reranked_alike(result)
+
+
+def test_a_batch_is_one_call_on_permanent_buffers(packages, mac, cache_dir, monkeypatch):
+    local, calls = Local(packages, "classifier", cache_dir, "coreml", "auto"), []
+    local.answer(classify())
+    predict = apple.ct.models.CompiledMLModel.predict
+    monkeypatch.setattr(
+        apple.ct.models.CompiledMLModel,
+        "predict",
+        lambda model, data: calls.append(data) or predict(model, data),
+    )
+    for text in ("my parcel", "my invoice"):
+        local.answer(*[classify(text)] * 3)
+    first, second = calls
+    assert len(first) == 3
+    assert all(a[name] is b[name] for a, b in zip(first, second, strict=True) for name in a)
+    assert {name: (value.dtype.name, value.shape) for name, value in first[0].items()} == {
+        "input_ids": ("int32", (1, 128)),
+        "attention_mask": ("int32", (1, 128)),
+        "marker_indices": ("int32", (1, 4, 8)),
+        "marker_mask": ("float32", (1, 4, 8)),
+    }
+
+
+def test_packages_are_chosen_by_length_and_labels_and_loaded_on_demand(packages, mac, cache_dir):
+    local = Local(packages, "classifier", cache_dir, "coreml", "auto")
+    many = classify("", {"t": list("abcdefghijklmnopqrstuvwxyz0123456")})
+    for count, job in enumerate((classify(), many, classify(filler(60))), 1):
+        local.answer(job)
+        assert sum(map(local.runtime.is_ready, local.loaded.buckets)) == count
+    assert [(batch.bucket.length, batch.bucket.markers) for batch in local.batches] == [
+        (128, 32),
+        (128, 128),
+        (512, 512),
+    ]
+
+
+def test_more_labels_than_slots_take_several_calls(mac, cache_dir, tmp_path):
+    local = Local(
+        write_packages(TOY_CLASSIFIER, tmp_path, [(512, 4, 8)]),
+        "classifier",
+        cache_dir,
+        "coreml",
+        "auto",
+    )
+    oracles.assert_classified_alike(
+        local.answer(CLASSIFY_JOBS[-1])[0], TOY_CLASSIFIER, CLASSIFY_JOBS[-1], 0.02
+    )
+
+
+def test_the_memory_budget_limits_the_buckets_but_not_the_jobs(built, mac, cache_dir):
+    local = Local(built, "reranker", cache_dir, "coreml", "half", coreml_memory_mb=20)
+    assert [bucket.name for bucket in local.loaded.buckets] == ["L128_B1", "L512_B1"]
+    assert_reranked_alike(local.answer(RERANK_JOB)[0])
+
+
+@pytest.mark.parametrize(("scale", "fault"), [(-1, "obvious questions wrong"), (np.nan, "NaN")])
+def test_a_package_with_senseless_answers_does_not_serve(scale, fault, mac, cache_dir, tmp_path):
+    folder = write_packages(TOY_CLASSIFIER, tmp_path, SHAPES[:1], scale)
+    with pytest.raises(ModelUnavailable, match=fault):
+        Local(folder, "classifier", cache_dir, "coreml", "auto").answer(classify())
+
+
+def test_a_build_that_strays_in_fp16_moves_to_fp32(monkeypatch, tmp_path):
+    coreml_double.install(monkeypatch.setattr, fp16_error=0.5)
+    source = shutil.copytree(Checkpoint.open(TINYBERT).folder, tmp_path / "checkpoint")
+    write_build(Checkpoint.open(str(source)), "fp16", tmp_path / "copied", tmp_path)
+    local = Local(tmp_path / "copied", "reranker", tmp_path, "coreml", "auto")
+    assert local.loaded.precision == "fp32"
+    assert local.loaded.note.startswith("fp16 moves scores by")
+    assert_reranked_alike(local.answer(RERANK_JOB)[0])
+    shutil.rmtree(source)
+    with pytest.raises(ModelUnavailable, match="bucketline build --precision fp32"):
+        Local(tmp_path / "copied", "reranker", tmp_path, "coreml", "auto")
+
+
+def test_the_default_classifier_downloads_only_the_packages_it_needs(
+    packages, mac, tmp_path, monkeypatch
+):
+    from huggingface_hub.utils import filter_repo_objects
+
+    files = [str(path.relative_to(packages)) for path in apple.package_files(packages)]
+    listed = [*files, *(name.replace("fp16", "w8") for name in files), "README.md"]
+
+    def snapshot(repo, revision, allow_patterns, local_dir):
+        assert (repo, revision) == (published.REPO, published.REVISION)
+        for name in filter_repo_objects(listed, allow_patterns=allow_patterns):
+            (local_dir / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(packages / name, local_dir / name)
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo, revision: listed)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    local = Local(DECIDE, "classifier", tmp_path, "coreml", "auto")
+    assert sorted(
+        path.stem[-11:] for path in local.loaded.tokenizer_folder.glob("*.mlpackage")
+    ) == ["L128_H4_K32", "L512_H4_K32"]
+    assert local.answer(classify())[0]["results"]["topic"]["label"] == "login"
+    monkeypatch.setattr("huggingface_hub.list_repo_files", None)  # a second start asks nothing
+    assert Local(DECIDE, "classifier", tmp_path, "coreml", "auto").loaded == local.loaded
+
+
+def test_check_reports_each_bucket_and_fails_on_a_bad_one(packages, redis, tmp_path):
+    def check(folder):
+        env = hooked(mac={}) | {"BUCKETLINE_CLASSIFIER": str(folder)}
+        return bucketline("check", "classifier", url=redis.url, env=env)
+
+    good, bad = (
+        check(packages),
+        check(write_packages(TOY_CLASSIFIER, tmp_path / "bad", SHAPES[:1], -1)),
+    )
+    assert (good.returncode, bad.returncode) == (0, 1), good.stdout + good.stderr
+    assert "runtime: coreml" in good.stdout
+    assert good.stdout.count(" on ") >= len(SHAPES)
+    assert "obvious questions wrong" in bad.stdout
+
+
+@pytest.mark.skipif(coreml_double.ON_A_MAC, reason="there is no double on a Mac")
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda inputs: inputs.update(ids=inputs.pop("input_ids")),
+        lambda inputs: inputs.update(input_ids=inputs["input_ids"].astype(np.int64)),
+        lambda inputs: inputs.update(input_ids=inputs["input_ids"][:, 1:]),
+        lambda inputs: inputs["input_ids"].setflags(write=False),
+    ],
+)
+def test_the_double_refuses_what_core_ml_refuses(spoil, built, tmp_path):
+    coreml_double.compile_model(str(built / PACKAGE), str(tmp_path / "m.mlmodelc"))
+    model = coreml_double.CompiledModel(
+        str(tmp_path / "m.mlmodelc"), apple.ct.ComputeUnit.ALL, "L64_B1"
+    )
+    names = json.loads((built / "bucketline.json").read_text())["inputs"]
+    inputs = {name: np.zeros((1, 4 if name == "markers" else 64), np.int32) for name in names}
+    assert model.predict(inputs)["logits"].shape == (1, 4)
+    spoil(inputs)
+    with pytest.raises(RuntimeError):
+        model.predict([inputs])
+
+
+@pytest.mark.parametrize(
+    ("macos", "python", "named"),
+    [
+        ("", (3, 11), platform.system()),
+        ("14.7", (3, 11), "macOS 14.7"),
+        ("15.0", (3, 14), "Python"),
+    ],
+)
+def test_a_machine_that_cannot_run_core_ml_is_told_why(macos, python, named, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(platform, "mac_ver", lambda: (macos, (), ""))
+        patched.setattr(sys, "version_info", python)
+        with pytest.raises(ModelUnavailable, match=f"needs macOS 15 .* but this is {named}"):
+            choose_runtime("coreml")

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from models.checkpoint import Checkpoint
+from models.graphs import load_graph
+from models.probes import Probes, reference_stream
+from models.runtimes.openvino import ladder
+from models.runtimes.openvino_ops import openvino
+from tests.support import oracles
+from tests.support.jobs import ANSWER, MINILM, TINYBERT, filler, rerank
+from tests.support.oracles import Local
+
+HAS_BF16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def test_probes_are_unsure_and_notice_small_errors():
+    checkpoint = Checkpoint.open(TINYBERT)
+    graph = load_graph(checkpoint)
+    probes, exact = Probes.compute(checkpoint, graph), reference_stream(graph)
+    assert sum(abs(logit) < 2 for [logit] in probes.logits) >= 10
+    assert max(row.length for row in probes.rows) > 256
+    few, buckets = probes.for_bucket(ladder(512, 128)[-1]), ladder(512, 128)
+    assert few.fault(exact, buckets) is None
+    assert "0.025" in few.fault(lambda batch: exact(batch) + 0.1, buckets)
+    assert "NaN" in few.fault(lambda batch: exact(batch) * np.nan, buckets)
+
+
+@pytest.mark.parametrize("name", [TINYBERT, MINILM])
+def test_auto_keeps_scores_within_the_tolerance(name, cache_dir):
+    words = ANSWER.split()
+    job = rerank(
+        documents=[" ".join([filler(n % 7, n), *words[n % 5 : 3 + n % 8]]) for n in range(80)]
+    )
+    [result] = Local(name, "reranker", cache_dir, precision="auto").answer(job)
+    expected = 1 / (1 + np.exp(-oracles.reference_logits(name, job)))
+    assert sum((expected > 0.1) & (expected < 0.9)) >= 5
+    assert oracles.scores_by_index(result) == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
+def test_the_verdict_is_remembered_and_half_overrides_it(tmp_path, monkeypatch):
+    first = Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded
+    assert first.precision == "fp32"
+    assert first.note.startswith("bf16 moves scores by")
+    monkeypatch.delattr(Probes, "fault")
+    monkeypatch.delattr("models.runtimes.openvino.load_graph")
+    assert Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded == first
+    assert Local(TINYBERT, "reranker", tmp_path, precision="half").loaded.precision == "bf16"

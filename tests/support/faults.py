@@ -1,0 +1,56 @@
+"""Faults for a real node. A model process misbehaves when a batch holds a certain token."""
+
+import ctypes
+import os
+import signal
+import time
+from array import array
+from pathlib import Path
+
+
+def break_model(crash, hang, nan, gate, folder):
+    import models.runtimes
+
+    load = models.runtimes.load_runtime
+
+    def faulty(run):
+        def stream(batch):
+            tokens = {
+                token for lane in batch.lanes for row in lane for token in array("i", row.tokens)
+            }
+            if crash in tokens:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if hang in tokens:
+                Path(folder, "hung").touch()
+                ctypes.PyDLL(None).sleep(600)  # with the GIL held, as in Core ML
+            if gate in tokens:
+                with Path(folder, "entered").open("a") as entries:
+                    entries.write(".")
+                while not Path(folder, "open").exists():
+                    time.sleep(0.01)
+            return run(batch) * (float("nan") if nan in tokens else 1)
+
+        return stream
+
+    def load_faulty(request):
+        while Path(folder, "hold-loading").exists():
+            time.sleep(0.01)
+        runtime = load(request)
+        make = runtime.stream
+        runtime.stream = lambda: faulty(make())
+        return runtime
+
+    models.runtimes.load_runtime = load_faulty
+
+
+def break_worker(episode):
+    from models.sampler import Bank
+
+    draw = Bank.draw
+
+    def deadly(bank, job, seed):
+        if job.episode_uid == episode:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return draw(bank, job, seed)
+
+    Bank.draw = deadly
