@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from itertools import takewhile
 from typing import Generic, TypeVar
 
@@ -97,6 +97,8 @@ class Batcher(Generic[Owner]):
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self._buckets = sorted(buckets)
+        self._most_slots = max(bucket.length * bucket.lanes for bucket in buckets)
+        self._options = lru_cache(512)(self._rank)
         self._pools: list[_Pool[Owner]] = [_Pool() for _ in range(len(SIZE_CLASSES) + 1)]
 
     @property
@@ -106,7 +108,7 @@ class Batcher(Generic[Owner]):
     def add(self, owner: Owner, rows: Iterable[Row]) -> int:
         """Queue a job's rows, each of which must fit some bucket. Returns their tokens."""
         entries = [Entry(owner, index, row, row.length) for index, row in enumerate(rows)]
-        tokens = sum(entry.length for entry in entries)
+        tokens = sum([entry.length for entry in entries])
         pool = self._pools[bisect_left(SIZE_CLASSES, tokens)]
         if not pool.by_age:
             # An idle class saves up no turns, but goes next.
@@ -135,36 +137,32 @@ class Batcher(Generic[Owner]):
 
     def _plan(self, pool: _Pool[Owner]) -> tuple[Bucket, Lanes[Owner]]:
         oldest = pool.by_age[0]
-        fitting = [
-            bucket
-            for bucket in self._buckets
-            if oldest.length <= bucket.length and len(oldest.row.markers) <= bucket.markers
-        ]
-        if not fitting[0].fixed:
+        options = self._options(oldest.length, min(pool.tokens, self._most_slots))
+        fitting = (option for option in options if len(oldest.row.markers) <= option[2].markers)
+        if not self._buckets[0].fixed:
             # A lane costs the same whatever it holds, so rows that fit a shorter bucket stay.
-            bucket = fitting[0]
-            shorter = max(
-                (each.length for each in self._buckets if each.length < bucket.length), default=0
-            )
-            lanes = pool.lanes(bucket)
+            bucket = min(bucket for _, _, bucket in fitting)
+            lengths = (each.length for each in self._buckets if each.length < bucket.length)
+            shorter, lanes = max(lengths, default=0), pool.lanes(bucket)
             return bucket, [next(lanes), *takewhile(lambda lane: lane[0].length > shorter, lanes)]
-        # Try the most promising first, and stop when no other could do much better.
-        promise = {
-            each: min(each.length * each.lanes, pool.tokens) / _cost(each) for each in fitting
-        }
         best = 0.0
-        for bucket in sorted(fitting, key=promise.__getitem__, reverse=True):
-            if best >= promise[bucket] * _GOOD_ENOUGH:
+        for promise, cost, bucket in fitting:
+            if best >= promise * _GOOD_ENOUGH:
                 break
             filled = list(pool.lanes(bucket))
-            if (worth := sum([e.length for lane in filled for e in lane]) / _cost(bucket)) > best:
+            if (worth := sum([entry.length for lane in filled for entry in lane]) / cost) > best:
                 best, plan = worth, (bucket, filled)
         return plan
 
-
-@cache
-def _cost(bucket: Bucket) -> float:
-    return (bucket.length * bucket.lanes + CALL_SLOTS) * (1 + bucket.length / DOUBLING_LENGTH)
+    def _rank(self, length: int, tokens: int) -> list[tuple[float, float, Bucket]]:
+        """The buckets for a row, best first by the tokens they could run for their cost."""
+        ranked = []
+        for bucket in self._buckets:
+            if bucket.length >= length:
+                slots = bucket.length * bucket.lanes
+                cost = (slots + CALL_SLOTS) * (1 + bucket.length / DOUBLING_LENGTH)
+                ranked.append((min(slots, tokens) / cost, cost, bucket))
+        return sorted(ranked, reverse=True)
 
 
 def batches(

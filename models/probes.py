@@ -27,6 +27,7 @@ from models.runtimes.base import Inspection, Stream
 
 TOLERANCE = 0.02
 _UNSURE = 3.0  # logits this near to a decision
+_UNLUCKY = 2.5  # standard deviations; the probes are harsher than real text to begin with
 _MOST_MULTIPLIES = 4e11  # about ten seconds of NumPy
 _MOST_TOKENS = 10_000
 _FACTS = (
@@ -133,18 +134,15 @@ class Probes:
         chosen = dict.fromkeys(longest + unsure[: max(2, bucket.length * bucket.lanes // 64)])
         return Probes([self.rows[i] for i in chosen], [self.logits[i] for i in chosen])
 
-    def error(self, stream: Stream, buckets: Sequence[Bucket]) -> float:
-        """The most that a score moves, counting every unsure logit as if it stood on the fence."""
-        answers = run_rows(stream, self.rows, buckets)
-        errors = list(map(_score_error, answers, self.logits))
-        return float(np.max(errors, initial=0))
-
     def fault(self, stream: Stream, buckets: Sequence[Bucket]) -> str | None:
-        return _fault(self.error(stream, buckets))
+        """Judge a build by the score errors seen, and by those that its logit errors foretell."""
+        answers = list(zip(run_rows(stream, self.rows, buckets), self.logits, strict=True))
+        return _fault(float(np.max([_seen_error(answers), _likely_error(answers)])))
 
     def inspect(self, stream: Stream, bucket: Bucket, placement: dict[str, int]) -> Inspection:
         probes = self.for_bucket(bucket)
-        error = probes.error(stream, [bucket]) if probes.rows else None
+        answers = list(zip(run_rows(stream, probes.rows, [bucket]), probes.logits, strict=True))
+        error = _seen_error(answers) if answers else None
         return Inspection(error, _fault(error or 0), placement)
 
 
@@ -154,15 +152,33 @@ def _fault(error: float) -> str | None:
     return f"moves scores by {error:.3f}, past {TOLERANCE}" if error > TOLERANCE else None
 
 
-def _score_error(got: Array, expected: Array) -> float:
-    """A sigmoid's or softmax's slope is at most a quarter."""
-    if not np.isfinite(got).all():
+def _seen_error(answers: Sequence[tuple[Array, Array]]) -> float:
+    def scores(logits: Array) -> Array:
+        return np.concatenate([np.tanh(logits / 2) / 2, NumpyOps().softmax(logits)])
+
+    if not all(np.isfinite(got).all() for got, _ in answers):
         return float("nan")
-    moved = got - expected
-    as_is = np.abs(np.tanh(got / 2) - np.tanh(expected / 2)).max() / 2
-    as_sigmoid = np.abs(moved[np.abs(expected) < _UNSURE]).max(initial=0) / 4
-    as_softmax = np.ptp(moved[expected > expected.max() - _UNSURE]) / 4
-    return float(max(as_is, as_sigmoid, as_softmax))
+    return max(
+        (float(np.abs(scores(got) - scores(want)).max()) for got, want in answers), default=0
+    )
+
+
+def _likely_error(answers: Sequence[tuple[Array, Array]]) -> float:
+    """The score error of an unlucky input that stands right on the fence, where the slope is 1/4.
+
+    The spread of the errors gives a far steadier verdict than the largest of them.
+    """
+    alone: list[float] = []  # under a sigmoid
+    against_best: list[float] = []  # under a softmax
+    for got, want in answers:
+        moved, best = got - want, int(want.argmax())
+        alone += moved[np.abs(want) < _UNSURE].tolist()
+        close = (want > want[best] - _UNSURE) & (np.arange(len(want)) != best)
+        against_best += (moved[close] - moved[best]).tolist()
+    spreads = [
+        np.sqrt(np.mean(np.square(each))) for each in (alone, against_best) if len(each) >= 8
+    ]
+    return float(max(spreads, default=0)) * _UNLUCKY / 4
 
 
 def _candidates(checkpoint: Checkpoint) -> Iterator[Row]:

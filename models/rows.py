@@ -1,6 +1,6 @@
 """Rows, buckets and batches: what the batcher and the runtimes pass to each other."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Token ids travel as the bytes of native int32s: they join and slice fast, and are small.
 Tokens = bytes
@@ -38,7 +38,15 @@ class Batch(NamedTuple):
     bucket: Bucket
     lanes: list[list[Row]]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples pickle several times faster than named ones."""
+        return _batch_of, (tuple(self.bucket), [list(map(tuple, lane)) for lane in self.lanes])
+
     @property
     def slots(self) -> int:
         """How many token slots the model computes."""
         return self.bucket.length * (self.bucket.lanes if self.bucket.fixed else len(self.lanes))
+
+
+def _batch_of(bucket: tuple[Any, ...], lanes: list[list[tuple[Any, ...]]]) -> Batch:
+    return Batch(Bucket._make(bucket), [list(map(Row._make, lane)) for lane in lanes])

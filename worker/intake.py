@@ -11,10 +11,10 @@ from bucketline.address import SOCKET_SECONDS, Address
 from bucketline.wire import queue_lists
 from tasks import KINDS
 from worker.admission import Admission
-from worker.store import Store
+from worker.store import CLAIM_BYTES, Store
 
 _FEWEST, _MOST = 2, 256
-_SIFT_EVERY = 0.05
+_QUICK = _SIFT_EVERY = 0.05
 _BLOCK_SECONDS = 2
 
 
@@ -40,6 +40,7 @@ class Intake:
         self._empty = asyncio.Event()
         self._marks: dict[frozenset[str], list[bytes]] = {}
         self._stopped = False
+        self._claimed_at, self._last_count = 0.0, 0
 
     def on_room(self) -> None:
         if not self._empty.is_set():
@@ -61,7 +62,7 @@ class Intake:
             await self._client.aclose()
 
     async def _claim_until_stopped(self) -> None:
-        count, next_sift, crowded = 4, 0.0, set[str]()
+        next_sift, crowded = 0.0, set[str]()
         while not self._stopped:
             self._wake.clear()
             self._empty.clear()
@@ -74,14 +75,21 @@ class Intake:
                 timer = asyncio.get_running_loop().call_later(_SIFT_EVERY, self._wake.set)
                 await self._wake.wait()
                 timer.cancel()
-            elif claimed := await self._store.claim(self._queue, count):
-                await self._admission.receive(claimed)
-                # What is claimed and cannot start is kept from other nodes, so claim less then.
-                grown = count // 2 if self._unwanted(self._queue) else 2 * len(claimed)
-                count = min(max(grown, _FEWEST), _MOST)
-            else:
+            elif await self._claim():
                 self._empty.set()
                 await self._wake.wait()
+
+    async def _claim(self) -> bool:
+        """Claim about what the node starts in a moment. Returns whether that emptied the queue."""
+        was_quick = time.monotonic() - self._claimed_at < _QUICK
+        count = min(
+            max(self._last_count * 2 if was_quick else self._last_count // 2, _FEWEST), _MOST
+        )
+        self._claimed_at = time.monotonic()
+        claimed = await self._store.claim(self._queue, count)
+        self._last_count = len(claimed)
+        await self._admission.receive(claimed)
+        return len(claimed) < count and sum(job.size for job, _ in claimed) < CLAIM_BYTES
 
     async def _sift(self, crowded: frozenset[str]) -> None:
         """Take other kinds of job from behind a backlog that they would otherwise wait for."""

@@ -24,7 +24,7 @@ from worker.threads import Threads
 
 MOST_UNSETTLED = 2048  # past this, the node claims no more
 _MOST_AT_ONCE = 512
-_LINGER = 0.005
+_LINGER = 0.01
 log = structlog.get_logger()
 
 
@@ -80,7 +80,7 @@ class Outbox:
                 settled, self._ready = self._ready[:_MOST_AT_ONCE], self._ready[_MOST_AT_ONCE:]
                 await self._store.settle(settled)
                 self.unsettled -= len(settled)
-                if self._busy() and len(self._ready) < _MOST_AT_ONCE:
+                if len(settled) > 1 and self._busy() and len(self._ready) < _MOST_AT_ONCE:
                     await asyncio.sleep(_LINGER)  # more results are coming: share the trip
 
     def _followed(self, job: Job, outcome: Outcome, following: asyncio.Future[None]) -> None:

@@ -33,6 +33,13 @@ class _Stream:
     deadline: float = 0
 
 
+def _environment() -> dict[str, str]:
+    defaults = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages: about 5% more speed
+    if not sys.stderr.isatty():
+        defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    return defaults | dict(os.environ)
+
+
 class ModelProcess:
     """Calls `on_answer` for each batch, or `on_fault` once with all that was in flight."""
 
@@ -58,7 +65,7 @@ class ModelProcess:
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             process_group=0,  # Ctrl-C is for the worker, which then drains
-            env=os.environ | ({} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}),
+            env=_environment(),
         )
         for end in theirs:
             end.close()

@@ -1,17 +1,19 @@
 """A cross-encoder's rows: `[CLS] query [SEP]` with type id 0, then `document [SEP]` with 1."""
 
+import re
 from pathlib import Path
 
 from bucketline.errors import ModelUnavailable
 from bucketline.jobs import Limits, Overflow
 from models.encoding.vocabulary import Vocabulary, Words
 from models.encoding.windows import count, first, too_long, window_count, windows
-from models.rows import Row, Tokens
+from models.rows import TOKEN_BYTES, Row, Tokens
 
 CONTROL_TOKENS = 3
 # Cross-encoders miss an answer that stands late in a long row, so chunks are short.
 CHUNK_LENGTH = 96
 CHUNK_OVERLAP = 32
+_ASCII_PIECES = re.compile("[A-Za-z0-9]+|.")
 _CLS_MARKER = (0,)
 
 
@@ -27,14 +29,21 @@ class PairEncoder:
                 raise ModelUnavailable(f"tokenizer.json: {stage} {found} is not implemented")
         self.length = length
         self._cls, self._sep = vocabulary.control("[CLS]"), vocabulary.control("[SEP]")
-        self._words = Words(vocabulary.encode)
+        self._vocabulary, self._lowers = vocabulary, vocabulary.spec["normalizer"]["lowercase"]
+        self._words, self._pieces = Words(self._new_word), Words(vocabulary.encode_piece)
+
+    def _new_word(self, word: str) -> Tokens:
+        if not (word.isascii() and word.isprintable()):
+            return self._vocabulary.encode(word)
+        # On these characters, all the pipeline does is lower case and set each symbol apart.
+        return self._pieces.join(_ASCII_PIECES.findall(word.lower() if self._lowers else word))
 
     def tokens(self, text: str) -> Tokens:
         return self._words.join(text.split(" "))
 
     def row(self, query: Tokens, document: Tokens) -> Row:
         tokens = b"".join((self._cls, query, self._sep, document, self._sep))
-        return Row(tokens, _CLS_MARKER, count(query) + 2)
+        return Row(tokens, _CLS_MARKER, len(query) // TOKEN_BYTES + 2)
 
     def encode(
         self, query_text: str, texts: list[str], overflow: Overflow, limits: Limits
@@ -42,8 +51,8 @@ class PairEncoder:
         """Each document's rows, and whether anything was left unread."""
         query, room = self.tokens(query_text), self.length - CONTROL_TOKENS
         documents = list(map(self.tokens, texts))
-        fits = room - count(query)
-        long = [index for index, document in enumerate(documents) if count(document) > fits]
+        fits = room * TOKEN_BYTES - len(query)
+        long = [index for index, document in enumerate(documents) if len(document) > fits]
         if long and overflow == "error":
             needed = count(query) + count(documents[long[0]]) + CONTROL_TOKENS
             raise too_long(f"the query with documents[{long[0]}]", needed, self.length)
@@ -53,7 +62,7 @@ class PairEncoder:
         rows = [
             [
                 self.row(query, document)
-                if count(document) <= fits
+                if len(document) <= fits
                 else self.row(*_longest_first(query, document, room))
             ]
             for document in documents

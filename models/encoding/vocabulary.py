@@ -39,6 +39,7 @@ class Vocabulary:
             "post_processor": None,
         }
         self._tokenizer = Tokenizer.from_str(json.dumps(self.spec | unset | {"model": model}))
+        self._model = self._tokenizer.model
 
     def control(self, token: str) -> Tokens:
         if token not in self._control:
@@ -49,6 +50,12 @@ class Vocabulary:
         if len(text) > _LONG_TEXT:  # the batch form lets other threads run meanwhile
             return array("i", self._tokenizer.encode_batch_fast([text])[0].ids).tobytes()
         return array("i", self._tokenizer.encode(text).ids).tobytes()
+
+    def encode_piece(self, piece: str) -> Tokens:
+        """WordPiece alone, for text that is normalized and split already."""
+        whole = self._model.token_to_id(piece)
+        ids = [whole] if whole is not None else [each.id for each in self._model.tokenize(piece)]
+        return array("i", ids).tobytes()
 
 
 class Words(dict[str, Tokens]):

@@ -2,21 +2,26 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from bucketline.errors import ModelUnavailable
-from models.checkpoint import Checkpoint
+from models.checkpoint import MAX_LENGTH, Checkpoint
 from models.graphs.layers import Layer, Weights
 from models.graphs.ops import Ops, T
 
 
 class CrossEncoder:
-    inputs: tuple[str, ...] = ("input_ids", "segment_ids", "position_ids", "type_ids", "markers")
+    inputs: tuple[str, ...] = ("input_ids", "segment_ids", "position_ids", "markers")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, weights = checkpoint.encoder, Weights(checkpoint, default_epsilon=1e-12)
-        self.words, self.positions, self.types = (
+        self.words, positions, types = (
             weights[f"bert.embeddings.{name}_embeddings.weight"]
             for name in ("word", "position", "token_type")
         )
+        # One table for both: type 0 at every position, then type 1.
+        positions = np.resize(positions, (MAX_LENGTH, positions.shape[1]))
+        self.positions = np.concatenate([positions + types[0], positions + types[1]])
         self.norm = weights.norm("bert.embeddings.LayerNorm")
         self.layers = [
             Layer(weights, f"bert.encoder.layer.{n}", config["num_attention_heads"], "", terms=1)
@@ -36,8 +41,9 @@ class CrossEncoder:
 
     def logits(self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
         x = ops.embed(self.words, inputs["input_ids"])
-        x = ops.add(x, ops.embed(self.positions, inputs["position_ids"]))
-        x = self.norm(ops, ops.add(x, ops.embed(self.types, inputs["type_ids"])))  # [B, L, W]
+        x = self.norm(
+            ops, ops.add(x, ops.embed(self.positions, inputs["position_ids"]))
+        )  # [B, L, W]
         mask = ops.mask(inputs["segment_ids"])
         for layer in self.layers[:-1]:
             query, key, value = (

@@ -1,48 +1,55 @@
 """A batch as a graph's input arrays."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from models.checkpoint import MAX_LENGTH
 from models.graphs.ops import Array
-from models.rows import Batch
+from models.rows import TOKEN_BYTES, Batch
 
-Inputs = Mapping[str, NDArray[np.int32]]
-_NAMES = ("input_ids", "segment_ids", "position_ids", "type_ids")
+_NAMES = ("input_ids", "segment_ids", "position_ids")
 _COUNTING = np.arange(4096, dtype=np.int32)
+_COUNTED = _COUNTING.tobytes()
+_SECOND = _COUNTING[MAX_LENGTH:].tobytes()
+_ONE = [number.tobytes() for number in _COUNTING]  # each number as one token
 
 
 class Layout:
-    """Where each row's slots and markers stand. Padding is segment 0, and sees only itself."""
+    """Where each row's slots and markers stand. Padding is segment 0, and sees only itself.
+
+    A position id is the position in the row, plus MAX_LENGTH where the type id is 1.
+    """
 
     def __init__(self, batch: Batch, all_markers: bool) -> None:
         """Without `all_markers`, the marker axis is only about as long as the batch needs."""
         bucket = batch.bucket
         lanes = bucket.lanes if bucket.fixed else len(batch.lanes)
-        ids, segments, positions, types = np.zeros((4, lanes, bucket.length), np.int32)
+        ids, segments, positions = parts = [bytearray() for _ in _NAMES]
         markers: list[int] = []
         counts = []
-        for number, lane in enumerate(batch.lanes):
+        for lane in [*batch.lanes, *[[]] * (lanes - len(batch.lanes))]:
             start, before = 0, len(markers)
-            for segment, row in enumerate(lane, 1):
-                end = start + row.length
-                ids[number, start:end] = np.frombuffer(row.tokens, np.int32)
-                segments[number, start:end] = segment
-                positions[number, start:end] = _COUNTING[: end - start]
-                types[number, start + row.second : end] = 1
-                markers += [start + marker for marker in row.markers]
-                start = end
+            for segment, (tokens, at, second) in enumerate(lane, 1):
+                length = len(tokens) // TOKEN_BYTES
+                ids += tokens
+                segments += _ONE[segment] * length
+                split = second * TOKEN_BYTES
+                positions += _COUNTED[: min(split, len(tokens))] + _SECOND[split : len(tokens)]
+                markers += [start + marker for marker in at]
+                start += length
             counts.append(len(markers) - before)
+            for part in parts:
+                part += _ONE[0] * (bucket.length - start)
         width = bucket.markers if all_markers else _in_steps(max(counts))
-        counts += [0] * (lanes - len(counts))
         self._used = _COUNTING[:width] < np.array(counts)[:, None]
-        at = np.zeros((lanes, width), np.int32)
-        at[self._used] = markers
-        self.inputs: Inputs = dict(zip(_NAMES, (ids, segments, positions, types), strict=True)) | {
-            "markers": at
+        self.inputs = {
+            name: np.frombuffer(part, np.int32).reshape(lanes, -1)
+            for name, part in zip(_NAMES, parts, strict=True)
         }
+        self.inputs["markers"] = np.zeros((lanes, width), np.int32)
+        self.inputs["markers"][self._used] = markers
 
     def read(self, logits: NDArray[Any]) -> Array:
         """From the graph's output to the logits of all rows, end to end."""

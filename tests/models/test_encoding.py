@@ -103,6 +103,12 @@ def test_pairs_equal_the_tokenizers(query, document):
     assert [int(at >= row.second) for at in range(row.length)] == expected["token_type_ids"][0]
 
 
+def test_every_ascii_character_in_a_word_equals_the_tokenizers():
+    text = " ".join(f"Re{chr(code)}Fund{chr(code)}" for code in range(128)) + " " + "x" * 101
+    expected = oracles.cross_encoder(TINYBERT).tokenizer(text, add_special_tokens=False)
+    assert array("i", pairs().tokens(text)).tolist() == expected["input_ids"]
+
+
 SIZES = st.sampled_from([1, 100, 253, 254, 255, 256, 400, 508, 509, 510, 511, 512, 513, 600, 700])
 
 

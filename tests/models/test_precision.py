@@ -4,6 +4,7 @@ import pytest
 from models.checkpoint import Checkpoint
 from models.graphs import load_graph
 from models.probes import Probes, reference_stream
+from models.rows import Bucket
 from models.runtimes.openvino import ladder
 from models.runtimes.openvino_ops import openvino
 from tests.support import oracles
@@ -19,10 +20,12 @@ def test_probes_are_unsure_and_notice_small_errors():
     probes, exact = Probes.compute(checkpoint, graph), reference_stream(graph)
     assert sum(abs(logit) < 2 for [logit] in probes.logits) >= 10
     assert max(row.length for row in probes.rows) > 256
-    few, buckets = probes.for_bucket(ladder(512, 128)[-1]), ladder(512, 128)
+    buckets, few = ladder(512, 128), probes.for_bucket(Bucket(512, 4, 512))
     assert few.fault(exact, buckets) is None
-    assert "0.025" in few.fault(lambda batch: exact(batch) + 0.1, buckets)
+    assert "0.025" in few.fault(lambda batch: exact(batch) + 0.04, buckets)
     assert "NaN" in few.fault(lambda batch: exact(batch) * np.nan, buckets)
+    off = probes.inspect(lambda batch: exact(batch) + 0.04, buckets[0], {})
+    assert (off.error, off.fault) == (pytest.approx(0.01, abs=0.001), None)
 
 
 @pytest.mark.parametrize("name", [TINYBERT, MINILM])
@@ -46,3 +49,8 @@ def test_the_verdict_is_remembered_and_half_overrides_it(tmp_path, monkeypatch):
     monkeypatch.delattr("models.runtimes.openvino.load_graph")
     assert Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded == first
     assert Local(TINYBERT, "reranker", tmp_path, precision="half").loaded.precision == "bf16"
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
+def test_minilm_keeps_the_speed_of_bf16(cache_dir):
+    assert Local(MINILM, "reranker", cache_dir, precision="auto").loaded.precision == "bf16"
