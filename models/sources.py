@@ -35,13 +35,15 @@ def locate(source: str, required: Sequence[str], optional: Sequence[str] = ()) -
 
 
 def _download(source: str, required: Sequence[str], optional: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     repo, _, revision = source.partition("@")
     revision = revision or _PINNED.get(repo, "main")
     cached = [try_to_load_from_cache(repo, name, revision=revision) for name in required]
     if all(isinstance(path, str) for path in cached):
         return Path(str(cached[0])).parent
+    from huggingface_hub import snapshot_download  # slow to import
+
     try:
         patterns = [*required, *optional]
         return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))

@@ -14,7 +14,7 @@ from worker.admission import Admission
 from worker.store import CLAIM_BYTES, Store
 
 _FEWEST, _MOST = 2, 256
-_QUICK = _SIFT_EVERY = 0.05
+_QUICK, _SIFT_EVERY = 0.05, 0.1
 _BLOCK_SECONDS = 2
 
 

@@ -36,7 +36,10 @@ class PairEncoder:
         if not (word.isascii() and word.isprintable()):
             return self._vocabulary.encode(word)
         # On these characters, all the pipeline does is lower case and set each symbol apart.
-        return self._pieces.join(_ASCII_PIECES.findall(word.lower() if self._lowers else word))
+        word = word.lower() if self._lowers else word
+        return (
+            self._pieces[word] if word.isalnum() else self._pieces.join(_ASCII_PIECES.findall(word))
+        )
 
     def tokens(self, text: str) -> Tokens:
         return self._words.join(text.split(" "))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, in which some checkpoints are saved)
 import numpy as np
 from safetensors import safe_open
 
@@ -37,6 +36,9 @@ class Norm:
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, default_epsilon: float) -> None:
+        # It teaches NumPy bfloat16, in which some checkpoints are saved, and is slow to import.
+        import ml_dtypes  # noqa: F401
+
         file: Any = safe_open(checkpoint.folder / "model.safetensors", "np")
         self._file = file
         self._epsilon = checkpoint.encoder.get("layer_norm_eps", default_epsilon)
