@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from models.probes import Probes
 
 # Rows share lanes, so a few shapes stay full. Each new shape costs kernels, in time and memory.
-LENGTHS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256, 320, 384, 448, 512)
-_FINER_LENGTHS = (72, 88, 104, 120, 136, 152, 168, 184, 208, 240, 288, 352)
+# A slot costs about 6% more in a lane whose length is not a multiple of 16.
+LENGTHS = (*range(32, 256, 16), 256, 288, 320, 352, 384, 448, 512)
 _MOST_SCORES = 512**2  # for one head in one call; they are most of its memory
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
@@ -32,14 +32,14 @@ def ladder(longest: int, width: int) -> list[Bucket]:
     """For each length a full batch and a single lane, and for a few some sizes between.
 
     A narrow model needs large batches, or calls cost as much as their arithmetic. A wide one
-    reaches the cores' matrix rate sooner, and gains more from full lanes than new shapes cost it.
+    reaches the cores' matrix rate sooner, and small jobs wait for its batches.
     """
-    tokens, offered = (2048, LENGTHS) if width < 256 else (640, LENGTHS + _FINER_LENGTHS)
-    lengths = {min(length, longest) for length in offered}
+    tokens = 2048 if width < 256 else 1024 if width < 768 else 640
+    lengths = {min(length, longest) for length in LENGTHS}
     full = {length: min(round(tokens / length), _MOST_SCORES // length**2) for length in lengths}
     shapes = {(length, lanes) for length in lengths for lanes in (1, full[length])}
     between = (size for size in (256, 512, 1024) if size < tokens)
-    shapes |= {(length, size // length) for size in between for length in lengths & {64, 128}}
+    shapes |= {(length, size // length) for size in between for length in lengths & {64, 128, 256}}
     return [Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes)]
 
 
