@@ -25,8 +25,10 @@ from benchmarks.race import drain
 from benchmarks.rig import Job, Node, Server, message, until
 from benchmarks.workloads import WORKLOADS, classify, draw, prose, rerank
 from bucketline import Client
+from models.runtimes.openvino import LENGTHS
 from worker.cli.private import free_port
 
+COMMAND = Path(sys.executable).with_name("bucketline")
 chance = random.Random(1)
 
 
@@ -112,16 +114,26 @@ def large() -> None:
     with fleet(classifier=source) as (server, _):
         server.run([classify(chance)])  # builds, if need be
     with fleet(classifier=source, metrics_port=port) as (server, node):
-        rate(server, [classify(chance, 4) for _ in range(150)])
+        rate(server, [classify(chance, 4) for _ in range(80)])
         show("Decide's shape: slots with real tokens", fill(port), "%")
-        for words in (*range(10, 200, 8), *range(200, 510, 30)):
+        for words in (length - 10 for length in LENGTHS):
             job = {
                 "task": "tasks.classify",
                 "kwargs": {"text": "my " * words, "tasks": {"a": ["bug"]}},
             }
             server.run([job])
-            server.run([job] * (1024 // words))
+            server.run([job] * (1280 // words))
         show("Decide's shape: memory, with every length used", node.megabytes(), "MB")
+
+
+def coreml_build() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [COMMAND, "build", workloads.decide_shape(), "--out", Path(folder, "build")]
+        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)  # it prints time and size
+    if status:
+        sys.exit("the build failed")
+    kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+    show("Decide's shape: peak memory of a Core ML build", kilobytes / 1024, "MB")
 
 
 def inputs() -> None:
@@ -211,7 +223,7 @@ def producers() -> None:
         )
         timed("draws: client.stream", len(jobs), lambda: sum(1 for _ in client.stream(jobs)))
         file = node.log.with_name("jobs.jsonl")
-        command = [Path(sys.executable).with_name("bucketline"), "submit", "--fresh", file]
+        command = [COMMAND, "submit", "--fresh", file]
         env = os.environ | {"BUCKETLINE_REDIS_URL": server.url}
         for count in (20_000, 200_000):
             file.write_text("".join(json.dumps(draw(chance)) + "\n" for _ in range(count)))
@@ -269,7 +281,17 @@ def recovery() -> None:
 
 SECTIONS = {
     each.__name__: each
-    for each in (start_up, fairness, scale, large, inputs, producers, redis_share, recovery)
+    for each in (
+        start_up,
+        fairness,
+        scale,
+        large,
+        coreml_build,
+        inputs,
+        producers,
+        redis_share,
+        recovery,
+    )
 }
 
 if __name__ == "__main__":

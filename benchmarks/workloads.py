@@ -104,10 +104,10 @@ class Workload:
 
 WORKLOADS = {
     "rerank-short": Workload(lambda: {"reranker": TINYBERT}, lambda c: rerank(c, 12, 25), 1500),
-    "rerank-long": Workload(lambda: {"reranker": MINILM}, lambda c: rerank(c, 8, 115), 180),
+    "rerank-long": Workload(lambda: {"reranker": MINILM}, lambda c: rerank(c, 8, 115), 150),
     "classify-large": Workload(
-        lambda: {"classifier": decide_shape()}, lambda c: classify(c, 4), 130
+        lambda: {"classifier": decide_shape()}, lambda c: classify(c, 4), 100
     ),
     "classify-tiny": Workload(lambda: {"classifier": TOY_CLASSIFIER}, classify, 4000),
-    "sample": Workload(lambda: {"prompt_bank": TOY_BANK}, draw, 20_000),
+    "sample": Workload(lambda: {"prompt_bank": TOY_BANK}, draw, 16_000),
 }

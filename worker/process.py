@@ -34,9 +34,10 @@ class _Stream:
 
 
 def _environment() -> dict[str, str]:
-    defaults = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages: about 5% more speed
-    if not sys.stderr.isatty():
-        defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # Huge pages are about 5% faster. With the threshold, a build's arrays go back to the system.
+    defaults = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=2097152"}
+    if not sys.stderr.isatty():  # the log is JSON
+        defaults |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
     return defaults | dict(os.environ)
 
 

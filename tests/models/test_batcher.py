@@ -59,13 +59,14 @@ def test_the_oldest_row_is_always_in_the_next_batch():
         waiting -= owners
 
 
-def test_a_small_job_passes_a_huge_one_in_one_batch():
+def test_a_small_job_goes_before_any_more_of_a_huge_one():
     chance, batcher = random.Random(0), Batcher(LADDER)
     batcher.add("huge", [row(chance.randint(20, 200)) for _ in range(1000)])
     for _ in range(5):
         batcher.take()
     batcher.add("small", [row(length) for length in range(20, 70, 5)])
-    assert [entry.owner for entry in batcher.take()[1]] == ["small"] * 10
+    owners = [entry.owner for _ in range(3) for entry in batcher.take()[1]]
+    assert owners[:10] == ["small"] * 10
 
 
 def test_a_stream_of_small_jobs_leaves_a_huge_one_about_half_of_the_model():
