@@ -214,7 +214,9 @@ def producers() -> None:
         timed(
             "draws: a chord of 3,000",
             3000,
-            lambda: chord(send, send[0].clone().set(immutable=True), app=app).delay().get(),
+            lambda: server.wait(
+                [chord(send, send[0].clone().set(immutable=True), app=app).delay().id]
+            ),
         )
         timed(
             "draws: client, one at a time",

@@ -135,8 +135,11 @@ def draw(
 
 
 def serve(name: str, answer: Any) -> None:
+    def single(**call: Any) -> Any:
+        return answer([call])[0]
+
     if PEER == "plain":
-        app.task(name=name, typing=False)(lambda **call: answer([call])[0])
+        app.task(single, name=name)
         return
 
     @app.task(name=name, base=Batches, flush_every=GATHER, flush_interval=0.05)

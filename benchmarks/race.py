@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.rig import WORKER, Job, Node, Server, message
+from benchmarks.rig import WORKER, Job, Node, Server, message, until
 from benchmarks.workloads import CACHE, WORKLOADS
 from models.cache import build_once
 from tasks.kind import sigmoid
@@ -33,7 +33,16 @@ class Timing(NamedTuple):
 
 def peers(name: str, task: str) -> Iterator[tuple[str, list[str], dict[str, str]]]:
     def install(folder: Path) -> None:  # apart, because celery-batches needs an older Celery
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--target", str(folder)]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-warn-conflicts",
+            "--target",
+            str(folder),
+        ]
         subprocess.run([*pip, "celery-batches", "celery[redis]<5.7"], check=True)
 
     path = [build_once(CACHE / "peer-packages", install), Path(__file__).parent]
@@ -76,8 +85,12 @@ def measure(jobs: list[Job], command: Any, env: dict[str, str], settings: dict[s
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(Path(folder)) as server,
-        Node(server.url, Path(folder), command=command, env=env, **settings),
+        Node(server.url, Path(folder), command=command, env=env, **settings) as node,
     ):
+        [first] = server.push(jobs[:1])
+        until(lambda: server.state(first) or node.process.poll() is not None, 900)
+        if node.process.poll() is not None:
+            raise SystemExit(f"the worker stopped:\n{node.log.read_text()}")
         for _ in range(2):  # so that each process of a peer has loaded its model
             drain(server, jobs[:warm])
         lone = [time.sleep(0.1) or drain(server, [job])[0] for job in jobs[warm : warm + 9]]

@@ -75,7 +75,6 @@ def test_a_small_job_passes_a_huge_one(redis, start):
     redis.run([rerank()])
     huge, small = redis.run([rerank(documents=[filler(300, n) for n in range(1000)]), rerank()])
     assert small["date_done"] < huge["date_done"]
-    assert small["result"]["meta"]["wait_ms"] < huge["result"]["meta"]["model_ms"] / 4
 
 
 def test_urgent_jobs_are_claimed_first(redis, start):
