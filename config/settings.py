@@ -75,9 +75,11 @@ class Settings(Limits, BaseSettings):
 
     @field_validator("classifiers", "rerankers", "banks")
     @classmethod
-    def _leaves_default_free(cls, named: dict[str, str]) -> dict[str, str]:
+    def _names_are_usable(cls, named: dict[str, str]) -> dict[str, str]:
         if DEFAULT in named:
             raise ValueError(f"the name {DEFAULT!r} is taken by the default one")
+        if empty := [name for name, source in named.items() if not source.strip()]:
+            raise ValueError(f"{quoted(empty[0])} names no model or file")
         return named
 
     @field_validator("cache_dir")

@@ -52,6 +52,7 @@ def test_preload_takes_families_and_names(load):
         ("seed = 'one'", {}, "^seed in .*node.toml: "),
         ("seed = ", {}, "line 1|end of document"),
         ("[banks]\ndefault = 'a'", {}, "'default' is taken"),
+        ("[rerankers]\nbig = ''", {}, "'big' names no model"),
     ],
 )
 def test_a_mistake_is_named(load, file, variables, message):
