@@ -1,5 +1,6 @@
 """Which rows run together, and in what order. Pure logic: no threads, clock or I/O."""
 
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -118,10 +119,13 @@ class Batcher(Generic[Owner]):
             pool.add(entry)
         return tokens
 
-    def take(self) -> tuple[Batch, list[Entry[Owner]]]:
-        """The next batch, and its entries in the order of its rows. Needs `tokens` above 0."""
+    def take(self, share: float = math.inf) -> tuple[Batch, list[Entry[Owner]]]:
+        """The next batch, and its entries in the order of its rows. Needs `tokens` above 0.
+
+        Tokens past `share` count for nothing, since another stream would run them sooner.
+        """
         pool = min((pool for pool in self._pools if pool.by_age), key=lambda pool: pool.served)
-        bucket, lanes = self._plan(pool)
+        bucket, lanes = self._plan(pool, int(min(share, pool.tokens, self._most_slots)))
         pool.remove(lanes)
         entries = [entry for lane in lanes for entry in lane]
         return Batch(bucket, [[entry.row for entry in lane] for lane in lanes]), entries
@@ -135,9 +139,10 @@ class Batcher(Generic[Owner]):
                 if not entry.taken and not unwanted(entry.owner):
                     pool.add(entry)
 
-    def _plan(self, pool: _Pool[Owner]) -> tuple[Bucket, Lanes[Owner]]:
+    def _plan(self, pool: _Pool[Owner], wanted: int) -> tuple[Bucket, Lanes[Owner]]:
         oldest = pool.by_age[0]
-        options = self._options(oldest.length, min(pool.tokens, self._most_slots))
+        wanted = max(wanted, oldest.length)
+        options = self._options(oldest.length, wanted)
         fitting = (option for option in options if len(oldest.row.markers) <= option[2].markers)
         if not self._buckets[0].fixed:
             # A lane costs the same whatever it holds, so rows that fit a shorter bucket stay.
@@ -150,7 +155,8 @@ class Batcher(Generic[Owner]):
             if best >= promise * _GOOD_ENOUGH:
                 break
             filled = list(pool.lanes(bucket))
-            if (worth := sum([entry.length for lane in filled for entry in lane]) / cost) > best:
+            tokens = sum([entry.length for lane in filled for entry in lane])
+            if (worth := min(tokens, wanted) / cost) > best:
                 best, plan = worth, (bucket, filled)
         return plan
 

@@ -38,7 +38,7 @@ class DisentangledLayer(Layer):
         query, key, value = (
             self.split(ops, part, x) for part in (self.query, self.key, self.value)
         )
-        from_keys = ops.transpose(ops.by_distance(key, self.position_queries), (0, 1, 3, 2))
+        from_keys = ops.mirror(ops.by_distance(key, self.position_queries))
         bias = ops.add(ops.add(ops.by_distance(query, self.position_keys), from_keys), mask)
         if markers is not None:
             x = ops.pick(x, markers, 1)

@@ -87,4 +87,23 @@ class Layer:
         """From the heads' context [B, H, L, D] to the layer's output [B, L, W]."""
         merged = ops.reshape(ops.transpose(context, (0, 2, 1, 3)), (0, 0, self.width))
         x = self.mix_norm(ops, ops.add(self.mix(ops, merged), x))
-        return self.norm(ops, ops.add(self.contract(ops, ops.gelu(self.expand(ops, x))), x))
+        total = x
+        for expand, contract in self._feed_forwards(ops.hidden_part):
+            total = ops.add(contract(ops, ops.gelu(expand(ops, x))), total)
+        return self.norm(ops, total)
+
+    def _feed_forwards(self, part: int | None) -> list[tuple[Linear, Linear]]:
+        """Narrower feed-forwards whose outputs add up to this layer's."""
+        expand, contract = self.expand, self.contract
+        count = len(expand.bias) // part if part else 1
+        if count < 2:
+            return [(expand, contract)]
+        return [
+            (Linear(rows, bias), Linear(columns, contract.bias / np.float32(count)))
+            for rows, bias, columns in zip(
+                np.array_split(expand.weight, count),
+                np.array_split(expand.bias, count),
+                np.array_split(contract.weight, count, axis=1),
+                strict=True,
+            )
+        ]

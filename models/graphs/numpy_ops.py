@@ -13,6 +13,8 @@ _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 class NumpyOps:
+    hidden_part: int | None = None
+
     def weight(self, value: Array) -> Any:
         return value
 
@@ -57,6 +59,9 @@ class NumpyOps:
 
     def transpose(self, x: Any, order: Sequence[int]) -> Any:
         return x.transpose(order)
+
+    def mirror(self, x: Any) -> Any:
+        return x.swapaxes(2, 3)
 
     def pick(self, x: Any, markers: Any, axis: int) -> Any:
         return np.stack([lane.take(at, axis - 1) for lane, at in zip(x, markers, strict=True)])

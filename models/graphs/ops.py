@@ -15,6 +15,9 @@ MASKED = -1e4  # finite in fp16, with room for a score to be added
 
 
 class Ops(Protocol[T]):
+    # A wider feed-forward runs as a sum of parts about this wide. None keeps it whole.
+    hidden_part: int | None
+
     def weight(self, value: Array) -> T: ...
 
     def embed(self, table: Array, ids: T) -> T: ...
@@ -40,6 +43,9 @@ class Ops(Protocol[T]):
         """A 0 keeps that axis as it is."""
 
     def transpose(self, x: T, order: Sequence[int]) -> T: ...
+
+    def mirror(self, x: T) -> T:
+        """[B, H, L, L], with the last two axes swapped."""
 
     def pick(self, x: T, markers: T, axis: int) -> T:
         """Each lane's slots at its markers [B, M]: L becomes M along `axis`."""

@@ -38,6 +38,8 @@ def ladder(longest: int, width: int) -> list[Bucket]:
     lengths = {min(length, longest) for length in LENGTHS}
     full = {length: min(round(tokens / length), _MOST_SCORES // length**2) for length in lengths}
     shapes = {(length, lanes) for length in lengths for lanes in (1, full[length])}
+    if width >= 256:
+        shapes |= {(length, -(-full[length] // 2)) for length in lengths}
     between = (size for size in (256, 512, 1024) if size < tokens)
     shapes |= {(length, size // length) for size in between for length in lengths & {64, 128, 256}}
     return [Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes)]
@@ -101,7 +103,7 @@ class OpenVinoRuntime:
 
     def _compile(self, precision: str) -> Any:
         def write(folder: Path) -> None:
-            model = build_model(self._graph())
+            model = build_model(self._graph(), precision)
             openvino.save_model(model, folder / "model.xml", compress_to_fp16=precision != "fp32")
 
         options = {

@@ -17,9 +17,9 @@ __all__ = ["build_model", "openvino"]
 _END = 2**31 - 1
 
 
-def build_model(graph: Graph) -> Any:
+def build_model(graph: Graph, precision: str) -> Any:
     inputs = {name: op.parameter([-1, -1], np.int32, name=name) for name in graph.inputs}
-    logits = graph.logits(OpenVinoOps(inputs["input_ids"]), inputs)
+    logits = graph.logits(OpenVinoOps(inputs["input_ids"], precision), inputs)
     return openvino.Model([logits], list(inputs.values()))
 
 
@@ -32,8 +32,11 @@ def _scalar(value: float, dtype: Any = np.int64) -> Any:
 
 
 class OpenVinoOps:
-    def __init__(self, ids: Any) -> None:
+    hidden_part: int | None = 1024  # its products stay in cache: 4% on DeBERTa-v3-large
+
+    def __init__(self, ids: Any, precision: str) -> None:
         self._length = op.gather(op.shape_of(ids), _ints(1), _scalar(0))
+        self._table_type = openvino.Type.bf16 if precision == "bf16" else openvino.Type.f32
 
     def weight(self, value: Array) -> Any:
         return op.constant(np.ascontiguousarray(value), shared_memory=True)
@@ -72,6 +75,13 @@ class OpenVinoOps:
     def transpose(self, x: Any, order: Sequence[int]) -> Any:
         return op.transpose(x, _ints(*order))
 
+    def mirror(self, x: Any) -> Any:
+        """Only this order of axes has a vector kernel, which is three times as fast."""
+        square, heads = [self._length, self._length], x.get_output_partial_shape(0)[1].get_length()
+        stacked = op.reshape(x, op.concat([_ints(-1, 1), *square], 0), False)
+        mirrored = self.transpose(stacked, (0, 3, 1, 2))
+        return op.reshape(mirrored, op.concat([_ints(-1, heads), *square], 0), False)
+
     def pick(self, x: Any, markers: Any, axis: int) -> Any:
         return op.gather(x, markers, _scalar(axis), batch_dims=1)
 
@@ -82,7 +92,9 @@ class OpenVinoOps:
     def by_distance(self, x: Any, table: Array) -> Any:
         """Reading rows of 2L products as rows of 2L - 1 shifts each by one: no gather is needed."""
         length, middle, step = self._length, _ints(table.shape[1] // 2), _ints(1)
-        near = op.slice(self.weight(table[None]), middle - length, middle + length, step, _ints(2))
+        # OpenVINO would keep a sliced constant in fp32, and round it anew in every call.
+        whole = op.constant(table[None], self._table_type)
+        near = op.convert(op.slice(whole, middle - length, middle + length, step, _ints(2)), "f32")
         flat = self.reshape(op.matmul(x, near, False, True), (0, 0, -1))  # [B, H, L * 2L]
         shape = op.concat([_ints(0, 0), length, _ints(-1)], 0)
         shifted = op.reshape(op.slice(flat, length, _ints(_END), step, _ints(2)), shape, True)

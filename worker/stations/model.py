@@ -164,17 +164,18 @@ class ModelStation(Station):
 
     def send_batch(self) -> None:
         assert self._process
-        batch, entries = ticket = self._batcher.take()
         now = time.monotonic()
+        batch, entries = ticket = self._batcher.take(self._pace.share(self._batcher.tokens, now))
+        self._pace.start(batch, sum([entry.length for entry in entries]), now)
         for entry in entries:
             entry.owner.first_sent = entry.owner.first_sent or now
         self._process.send(batch, ticket)
 
     def _on_answer(self, ticket: Ticket, answer: Answer) -> None:
-        self._cores.dispatch()  # first, so that the model works while this batch is decoded
         batch, entries = ticket
+        self._pace.record(batch, answer.seconds)
+        self._cores.dispatch()  # now, so that the model works while this batch is decoded
         length, tokens = batch.bucket.length, sum([entry.length for entry in entries])
-        self._pace.record(tokens, batch.slots, answer.seconds)
         metrics.count_batch(self._labels, length, len(entries), tokens, batch.slots, answer.seconds)
         start = 0
         for entry in entries:
@@ -213,6 +214,7 @@ class ModelStation(Station):
     def _on_fault(self, error: Exception, tickets: list[Ticket]) -> None:
         """Every job starts afresh in a new process. Those in flight go first, each alone."""
         self._process, self.ready = None, False
+        self._pace.abandon()
         present = dict.fromkeys(entry.owner.job for _, entries in tickets for entry in entries)
         metrics.labelled(metrics.RESTARTS, *self._labels).inc()
         log.warning(

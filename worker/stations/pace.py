@@ -1,5 +1,7 @@
 """How fast a model has lately been, and so how much work to hold for it."""
 
+from models.rows import Batch
+
 HELD_SECONDS = 4
 _FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 1024, 4096, 65_536  # tokens
 _QUICK_SECONDS = 0.03
@@ -12,14 +14,31 @@ class Pace:
         self.is_quick = False  # a stream would spend a real part of its time waiting to be fed
         self._streams = streams
         self._tokens = self._slots = self._seconds = 0.0
+        self._rate = 0.0  # tokens a second, on one stream
+        self._under_way: dict[int, tuple[float, int]] = {}  # when each batch left, and its tokens
 
-    def record(self, tokens: int, slots: int, seconds: float) -> None:
+    def share(self, waiting: int, now: float) -> float:
+        """The tokens for the next stream, if all streams are to end their work together."""
+        left = sum(
+            max(tokens - (now - sent) * self._rate, 0) for sent, tokens in self._under_way.values()
+        )
+        return (waiting + left) / self._streams
+
+    def start(self, batch: Batch, tokens: int, now: float) -> None:
+        self._under_way[id(batch)] = now, tokens
+
+    def abandon(self) -> None:
+        self._under_way.clear()
+
+    def record(self, batch: Batch, seconds: float) -> None:
+        _, tokens = self._under_way.pop(id(batch))
         self._tokens = self._tokens * _MEMORY + tokens
-        self._slots = self._slots * _MEMORY + slots
+        self._slots = self._slots * _MEMORY + batch.slots
         self._seconds = self._seconds * _MEMORY + seconds
-        rate = self._streams * self._tokens / self._seconds
-        self.most_held = int(min(max(rate * HELD_SECONDS, _FEWEST_HELD), _MOST_HELD))
-        self.is_quick = self._seconds / self._tokens * 1024 < _QUICK_SECONDS
+        self._rate = self._tokens / self._seconds
+        held = self._streams * self._rate * HELD_SECONDS
+        self.most_held = int(min(max(held, _FEWEST_HELD), _MOST_HELD))
+        self.is_quick = 1024 / self._rate < _QUICK_SECONDS
 
     @property
     def fill(self) -> float | None:

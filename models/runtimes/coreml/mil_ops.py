@@ -49,6 +49,8 @@ def save_package(graph: Graph, buckets: Sequence[Bucket], precision: str, path: 
 
 
 class MilOps:
+    hidden_part: int | None = None
+
     def __init__(self, dtype: Any) -> None:
         self._dtype = dtype
         self._type_name = "fp16" if dtype is np.float16 else "fp32"
@@ -101,6 +103,9 @@ class MilOps:
 
     def transpose(self, x: Any, order: Sequence[int]) -> Any:
         return mb.transpose(x=x, perm=list(order))
+
+    def mirror(self, x: Any) -> Any:
+        return self.transpose(x, (0, 1, 3, 2))
 
     def pick(self, x: Any, markers: Any, axis: int) -> Any:
         """A product with one-hot rows, which every compute unit can run."""
