@@ -57,7 +57,6 @@ class Layout:
 
 
 def _in_steps(markers: int) -> int:
-    """Rounded up to 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on: each shape costs kernels."""
-    power = 1 << (markers - 1).bit_length()
-    step = power if markers <= 8 else max(8, power // 4)
+    """Rounded up to 4, 8, 16, 24, 32, 48, 64, 96 and so on: each new shape costs kernels."""
+    step = 4 if markers <= 4 else max(8, 1 << (markers - 1).bit_length() >> 2)
     return -(-markers // step) * step
