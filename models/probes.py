@@ -136,14 +136,17 @@ class Probes:
 
     def fault(self, stream: Stream, buckets: Sequence[Bucket]) -> str | None:
         """Judge a build by the score errors seen, and by those that its logit errors foretell."""
-        answers = list(zip(run_rows(stream, self.rows, buckets), self.logits, strict=True))
+        answers = self._answers(stream, buckets)
         return _fault(float(np.max([_seen_error(answers), _likely_error(answers)])))
 
     def inspect(self, stream: Stream, bucket: Bucket, placement: dict[str, int]) -> Inspection:
-        probes = self.for_bucket(bucket)
-        answers = list(zip(run_rows(stream, probes.rows, [bucket]), probes.logits, strict=True))
+        answers = self.for_bucket(bucket)._answers(stream, [bucket])
         error = _seen_error(answers) if answers else None
         return Inspection(error, _fault(error or 0), placement)
+
+    def _answers(self, stream: Stream, buckets: Sequence[Bucket]) -> list[tuple[Array, Array]]:
+        """Each probe's logits from the build, and in fp32."""
+        return list(zip(run_rows(stream, self.rows, buckets), self.logits, strict=True))
 
 
 def _fault(error: float) -> str | None:

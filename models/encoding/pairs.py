@@ -46,7 +46,7 @@ class PairEncoder:
 
     def row(self, query: Tokens, document: Tokens) -> Row:
         tokens = b"".join((self._cls, query, self._sep, document, self._sep))
-        return Row(tokens, _CLS_MARKER, len(query) // TOKEN_BYTES + 2)
+        return Row(tokens, _CLS_MARKER, count(query) + 2)
 
     def encode(
         self, query_text: str, texts: list[str], overflow: Overflow, limits: Limits

@@ -1,7 +1,7 @@
 """OpenVINO on the CPU.
 
-One compiled model with dynamic shapes serves every bucket. Static ones are no faster on small
-models, and each would hold its own copy of a large model's weights.
+One compiled model with dynamic shapes serves every bucket. Static ones are about 5% faster on
+BERT, but each would hold its own copy of the weights and take its own time to compile.
 """
 
 import json
@@ -13,10 +13,11 @@ from models.cache import build_once, key
 from models.checkpoint import Checkpoint
 from models.graphs import code_digest, load_graph
 from models.graphs.inputs import Layout
-from models.graphs.ops import Array
+from models.graphs.ops import Array, Graph
 from models.rows import Batch, Bucket
 from models.runtimes.base import Inspection, Loaded, Request, Stream
-from models.runtimes.openvino_ops import build_model, openvino
+from models.runtimes.openvino_lookups import LookupOps
+from models.runtimes.openvino_ops import OpenVinoOps, op, openvino
 
 if TYPE_CHECKING:
     from models.probes import Probes
@@ -43,6 +44,12 @@ def ladder(longest: int, width: int) -> list[Bucket]:
     between = (size for size in (256, 512, 1024) if size < tokens)
     shapes |= {(length, size // length) for size in between for length in lengths & {64, 128, 256}}
     return [Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes)]
+
+
+def build_model(graph: Graph, precision: str) -> Any:
+    inputs = {name: op.parameter([-1, -1], openvino.Type.i32, name=name) for name in graph.inputs}
+    ops = (LookupOps if precision == "fp32" else OpenVinoOps)(inputs["input_ids"], precision)
+    return openvino.Model([graph.logits(ops, inputs)], list(inputs.values()))
 
 
 class OpenVinoRuntime:

@@ -6,28 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from models.graphs.ops import MASKED, Array, Graph
+from models.graphs.ops import MASKED, Array
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # it reports usage on import otherwise
 
 import openvino
 import openvino.opset14 as op
 
-__all__ = ["build_model", "openvino"]
+__all__ = ["OpenVinoOps", "ints", "op", "openvino", "scalar"]
 _END = 2**31 - 1
 
 
-def build_model(graph: Graph, precision: str) -> Any:
-    inputs = {name: op.parameter([-1, -1], np.int32, name=name) for name in graph.inputs}
-    logits = graph.logits(OpenVinoOps(inputs["input_ids"], precision), inputs)
-    return openvino.Model([logits], list(inputs.values()))
-
-
-def _ints(*values: int) -> Any:
+def ints(*values: int) -> Any:
     return op.constant(np.array(values, np.int64))
 
 
-def _scalar(value: float, dtype: Any = np.int64) -> Any:
+def scalar(value: float, dtype: Any = np.int64) -> Any:
     return op.constant(np.array(value, dtype))
 
 
@@ -35,20 +29,30 @@ class OpenVinoOps:
     hidden_part: int | None = 1024  # its products stay in cache: 4% on DeBERTa-v3-large
 
     def __init__(self, ids: Any, precision: str) -> None:
-        self._length = op.gather(op.shape_of(ids), _ints(1), _scalar(0))
-        self._table_type = openvino.Type.bf16 if precision == "bf16" else openvino.Type.f32
+        self._length = op.gather(op.shape_of(ids), ints(1), scalar(0))
+        self._is_bf16 = precision == "bf16"
+
+    def _table(self, table: Array) -> Any:
+        """A constant to read parts of. OpenVINO would round those to bf16 anew in every call."""
+        if not self._is_bf16:
+            return self.weight(table)
+        from ml_dtypes import (
+            bfloat16,
+        )  # OpenVINO's own cast of constants often rounds the wrong way
+
+        return op.constant(table.astype(bfloat16).astype(np.float32), openvino.Type.bf16)
 
     def weight(self, value: Array) -> Any:
         return op.constant(np.ascontiguousarray(value), shared_memory=True)
 
     def embed(self, table: Array, ids: Any) -> Any:
-        return op.gather(self.weight(table), ids, _scalar(0))
+        return op.convert(op.gather(self._table(table), ids, scalar(0)), "f32")
 
     def linear(self, x: Any, weight: Array, bias: Array) -> Any:
         return op.add(op.matmul(x, self.weight(weight), False, True), self.weight(bias))
 
     def layer_norm(self, x: Any, scale: Array, bias: Array, epsilon: float) -> Any:
-        normal = op.mvn(x, _ints(-1), True, epsilon, "inside_sqrt")
+        normal = op.mvn(x, ints(-1), True, epsilon, "inside_sqrt")
         return op.add(op.multiply(normal, self.weight(scale)), self.weight(bias))
 
     def add(self, a: Any, b: Any) -> Any:
@@ -70,32 +74,31 @@ class OpenVinoOps:
         return op.tanh(x)
 
     def reshape(self, x: Any, shape: Sequence[int]) -> Any:
-        return op.reshape(x, _ints(*shape), special_zero=True)
+        return op.reshape(x, ints(*shape), special_zero=True)
 
     def transpose(self, x: Any, order: Sequence[int]) -> Any:
-        return op.transpose(x, _ints(*order))
+        return op.transpose(x, ints(*order))
 
     def mirror(self, x: Any) -> Any:
         """Only this order of axes has a vector kernel, which is three times as fast."""
         square, heads = [self._length, self._length], x.get_output_partial_shape(0)[1].get_length()
-        stacked = op.reshape(x, op.concat([_ints(-1, 1), *square], 0), False)
+        stacked = op.reshape(x, op.concat([ints(-1, 1), *square], 0), False)
         mirrored = self.transpose(stacked, (0, 3, 1, 2))
-        return op.reshape(mirrored, op.concat([_ints(-1, heads), *square], 0), False)
+        return op.reshape(mirrored, op.concat([ints(-1, heads), *square], 0), False)
 
     def pick(self, x: Any, markers: Any, axis: int) -> Any:
-        return op.gather(x, markers, _scalar(axis), batch_dims=1)
+        return op.gather(x, markers, scalar(axis), batch_dims=1)
 
     def mask(self, segments: Any) -> Any:
-        same = op.equal(op.unsqueeze(segments, _ints(1, 3)), op.unsqueeze(segments, _ints(1, 2)))
-        return op.select(same, _scalar(0, np.float32), _scalar(MASKED, np.float32))
+        same = op.equal(op.unsqueeze(segments, ints(1, 3)), op.unsqueeze(segments, ints(1, 2)))
+        return op.select(same, scalar(0, np.float32), scalar(MASKED, np.float32))
 
     def by_distance(self, x: Any, table: Array) -> Any:
         """Reading rows of 2L products as rows of 2L - 1 shifts each by one: no gather is needed."""
-        length, middle, step = self._length, _ints(table.shape[1] // 2), _ints(1)
-        # OpenVINO would keep a sliced constant in fp32, and round it anew in every call.
-        whole = op.constant(table[None], self._table_type)
-        near = op.convert(op.slice(whole, middle - length, middle + length, step, _ints(2)), "f32")
+        length, middle, step = self._length, ints(table.shape[1] // 2), ints(1)
+        whole = self._table(table[None])
+        near = op.convert(op.slice(whole, middle - length, middle + length, step, ints(2)), "f32")
         flat = self.reshape(op.matmul(x, near, False, True), (0, 0, -1))  # [B, H, L * 2L]
-        shape = op.concat([_ints(0, 0), length, _ints(-1)], 0)
-        shifted = op.reshape(op.slice(flat, length, _ints(_END), step, _ints(2)), shape, True)
-        return op.slice(shifted, _ints(0), length, step, _ints(3))
+        shape = op.concat([ints(0, 0), length, ints(-1)], 0)
+        shifted = op.reshape(op.slice(flat, length, ints(_END), step, ints(2)), shape, True)
+        return op.slice(shifted, ints(0), length, step, ints(3))

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.batcher import Batcher, batches
-from models.rows import TOKEN_BYTES, Bucket, Row
+from models.rows import TOKEN_BYTES, Batch, Bucket, Row
 from models.runtimes.openvino import ladder
+from worker.stations.pace import Pace
 
 LADDER = ladder(512, 128)
 FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]
@@ -88,6 +89,27 @@ def test_nine_slots_in_ten_hold_tokens_under_load():
         ]
         slots = sum(batch.slots for batch, _ in batches(rows, LADDER))
         assert sum(each.length for each in rows) / slots > 0.9, typical
+
+
+def test_idle_streams_share_a_job_that_one_batch_could_hold():
+    batcher, pace = Batcher(ladder(512, 1024)), Pace(streams=2)
+    batcher.add("job", [row(96)] * 7)
+    rows = []
+    for _ in range(2):
+        batch, entries = batcher.take(pace.share(batcher.tokens, now=0))
+        pace.start(batch, 96 * len(entries), now=0)
+        rows.append(len(entries))
+    assert sorted(rows) == [3, 4]
+
+
+def test_a_stream_takes_more_while_the_other_has_more_left():
+    pace, batch = Pace(streams=2), Batch(Bucket(100, 6, 1), [])
+    pace.start(batch, 600, now=0)
+    pace.record(batch, seconds=1)
+    pace.start(batch, 600, now=10)
+    assert [pace.share(800, now) for now in (10, 10.5, 12)] == [700, 550, 400]
+    pace.abandon()
+    assert pace.share(800, now=10) == 400
 
 
 def test_dropped_jobs_do_not_run():

@@ -38,6 +38,7 @@ VARIANTS = {
         {"architecture": "boundary", "boundary_head": {"dropout": 0.0}},
         {},
     ),
+    "wide feed-forward": ({}, {"intermediate_size": 3100}),
     "unshared": (
         {},
         {

@@ -1,5 +1,7 @@
 """How fast a model has lately been, and so how much work to hold for it."""
 
+import math
+
 from models.rows import Batch
 
 HELD_SECONDS = 4
@@ -19,6 +21,8 @@ class Pace:
 
     def share(self, waiting: int, now: float) -> float:
         """The tokens for the next stream, if all streams are to end their work together."""
+        if self.is_quick:  # one more call would cost what it saves
+            return math.inf
         left = sum(
             max(tokens - (now - sent) * self._rate, 0) for sent, tokens in self._under_way.values()
         )
