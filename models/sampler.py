@@ -32,6 +32,8 @@ class Bank:
         try:
             content = (TOY_BANK if source == TOY else Path(source).expanduser()).read_bytes()
             rows = _checked_rows(json.loads(content, object_pairs_hook=_without_repeats))
+        except json.JSONDecodeError as error:
+            raise ModelUnavailable(f"it is not JSON: {error}") from None
         except (OSError, ValueError, RecursionError) as error:
             raise ModelUnavailable(str(error)) from None
         return cls(hashlib.sha256(content).hexdigest(), rows)

@@ -67,6 +67,13 @@ def query_task(state: Any, ids: Any, **_: Any) -> dict[str, Any]:
     return {job.message.id: (_STATES[job.state], _described(state, job)) for job in jobs}
 
 
+@inspect_command()  # type: ignore[untyped-decorator]
+def stats(state: Any, **_: Any) -> dict[str, Any]:
+    """Report Celery's statistics, without the two that hold a Sentinel setup's passwords."""
+    report: dict[str, Any] = state.consumer.controller.stats()
+    return report | {"broker": report["broker"] | {"transport_options": {}, "alternates": []}}
+
+
 @control_command(variadic="ignored")  # type: ignore[untyped-decorator]
 def rate_limit(state: Any, **_: Any) -> Any:
     """Not supported."""

@@ -204,3 +204,27 @@ def test_a_node_follows_a_sentinel_failover(redis, stack, start, tmp_path):
     until(lambda: replica.client.info()["role"] == "master")
     assert succeeded(replica.run([draw()]))
     assert works_fully(url, node, replica)
+
+
+def test_remote_control_tells_no_password(stack, start, tmp_path):
+    needs("redis-server")
+    url, port = "redis://:s3cret@127.0.0.1:{port}/0", free_port()
+    server = stack.enter_context(Server(tmp_path, "--requirepass", "s3cret", url=url))
+    (tmp_path / "sentinel.conf").write_text(
+        f"bind 127.0.0.1\nport {port}\nrequirepass s3cret-too\n"
+        f"sentinel monitor jobs 127.0.0.1 {server.port} 1\nsentinel auth-pass jobs s3cret\n"
+    )
+    stack.enter_context(
+        child(["redis-server", tmp_path / "sentinel.conf", "--sentinel"], stdout=subprocess.DEVNULL)
+    )
+    host = f"sentinel://:s3cret@127.0.0.1:{port}/0"
+    node = start("-l", "debug", url=f"{host};{host}?master_name=jobs&sentinel_password=s3cret-too")
+    with stock_celery(server.url) as app:
+        inspect = app.control.inspect([node.name], timeout=5)
+        until(inspect.ping)
+        replies = [
+            getattr(inspect, command)()[node.name]
+            for command in ("stats", "conf", "report", "active_queues")
+        ]
+    assert replies[0]["broker"]["port"] == port
+    assert "s3cret" not in json.dumps(replies) + node.log.read_text()

@@ -3,7 +3,7 @@ import pytest
 
 from models.checkpoint import Checkpoint
 from models.graphs import load_graph
-from models.probes import Probes, reference_stream
+from models.probes import Probes, reference_stream, run_rows
 from models.rows import Bucket
 from models.runtimes.openvino import ladder
 from models.runtimes.openvino_ops import openvino
@@ -49,6 +49,17 @@ def test_the_verdict_is_remembered_and_half_overrides_it(tmp_path, monkeypatch):
     monkeypatch.delattr("models.runtimes.openvino.load_graph")
     assert Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded == first
     assert Local(TINYBERT, "reranker", tmp_path, precision="half").loaded.precision == "bf16"
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
+def test_a_classifier_in_bf16_stays_near_fp32(cache_dir):
+    """`auto` would hide a wrong 16-bit graph, by falling back to fp32."""
+    checkpoint = Checkpoint.open("toy")
+    probes = Probes.compute(checkpoint, load_graph(checkpoint))
+    local = Local("toy", "classifier", cache_dir, precision="half")
+    got = np.concatenate(run_rows(local.run, probes.rows, local.loaded.buckets))
+    assert local.loaded.precision == "bf16"
+    assert np.median(np.abs(got - np.concatenate(probes.logits))) < 0.05
 
 
 @pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")

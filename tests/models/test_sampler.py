@@ -91,6 +91,12 @@ def test_a_bank_saved_on_windows_reads_the_same(tmp_path):
     assert Bank.load(str(tmp_path / "bank.json")).rows == BANK.rows
 
 
+def test_a_bank_cut_short_is_said_not_to_be_json(tmp_path):
+    (tmp_path / "bank.json").write_text('{"prompts":\n')
+    with pytest.raises(ModelUnavailable, match=r"^it is not JSON: .* line 2 column 1"):
+        Bank.load(str(tmp_path / "bank.json"))
+
+
 def test_a_repeated_row_id_is_refused(tmp_path):
     (tmp_path / "bank.json").write_text(
         TOY_BANK.read_text().replace("water_plant/0", "fold_towel/0")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import structlog
 
 from bucketline.errors import ModelUnavailable
-from config.names import DEFAULT
+from config.names import DEFAULT, TOY
 from config.settings import Settings
 from worker.events import Events
 from worker.job import HEAVY_BYTES, Job
@@ -191,7 +191,9 @@ class Station(ABC):
         self.context.on_room()
 
     def unavailable(self, reason: object) -> ModelUnavailable:
-        setting = _setting_of(self.family, self.name)
+        setting = (
+            "built in" if self.name == self.source == TOY else _setting_of(self.family, self.name)
+        )
         return ModelUnavailable(
             f"cannot load the {self.family} {self.source} ({setting}): {reason}"
         )

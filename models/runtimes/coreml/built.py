@@ -14,15 +14,16 @@ from models.graphs.inputs import Layout
 from models.graphs.ops import Array
 from models.probes import Probes
 from models.rows import Batch, Bucket
-from models.runtimes.base import Inspection, Loaded, Request, Stream
+from models.runtimes.base import Inspection, Loaded, Request
 from models.runtimes.coreml.apple import Function, ct, package_files, within_budget
 from models.runtimes.coreml.build import PACKAGE, PROBES, Manifest, write_build
+from models.runtimes.coreml.functions import FunctionRuntime
 from models.sources import local_folder
 
 
-class BuiltRuntime:
+class BuiltRuntime(FunctionRuntime):
     def __init__(self, request: Request) -> None:
-        self._request = request
+        super().__init__(request)
         folder = local_folder(request.source)
         if folder is None or not (folder / MANIFEST).exists():
             checkpoint = Checkpoint.open(request.source, request.family)
@@ -39,25 +40,15 @@ class BuiltRuntime:
             "coreml", manifest.precision, manifest.digest, self._folder, self._buckets, note
         )
 
-    def stream(self) -> Stream:
-        return lambda batch: self._run(self._functions[batch.bucket], batch)
-
-    def is_ready(self, bucket: Bucket) -> bool:
-        return bucket in self._functions
-
-    def prepare(self, bucket: Bucket) -> None:
-        function = self._load(bucket)
+    def _require_sound(self, function: Function, bucket: Bucket) -> None:
         found = self._probes.inspect(partial(self._run, function), bucket, placement={})
         accepted = self._request.precision == "half" and math.isfinite(found.error or 0)
         if found.fault and not accepted:
             self._verdict_path().unlink(missing_ok=True)  # the next load judges afresh
             raise RuntimeError(f"Core ML function {bucket.name} {found.fault}")
-        self._functions[bucket] = function
 
-    def inspect(self, bucket: Bucket) -> Inspection:
-        if not self.is_ready(bucket):
-            self._functions[bucket] = self._load(bucket)
-        return self._probes.inspect(self.stream(), bucket, self._functions[bucket].placement())
+    def _inspect(self, function: Function, bucket: Bucket) -> Inspection:
+        return self._probes.inspect(partial(self._run, function), bucket, function.placement())
 
     def _build(self, checkpoint: Checkpoint, precision: str) -> Path:
         cache_dir = self._request.cache_dir
@@ -78,7 +69,6 @@ class BuiltRuntime:
         self._probes = Probes.load(folder / PROBES)
         wanted = [(bucket, folder / PACKAGE) for bucket in self._manifest.buckets]
         self._buckets = within_budget(self._request, wanted)
-        self._functions: dict[Bucket, Function] = {}
 
     def _origin(self, why: str) -> Checkpoint:
         """The checkpoint that the open build was made from."""

@@ -15,8 +15,9 @@ from models.encoding.schemas import SchemaEncoder
 from models.graphs.ops import Array
 from models.probes import run_rows
 from models.rows import Batch, Bucket, Row
-from models.runtimes.base import Inspection, Loaded, Request, Stream
+from models.runtimes.base import Inspection, Loaded, Request
 from models.runtimes.coreml.apple import Function, package_files, within_budget
+from models.runtimes.coreml.functions import FunctionRuntime
 
 REPO = "FluidInference/gliner2-5-decide-coreml"
 REVISION = "cd0d7b1ef32b10e1e3a5a73c9d9ac8411d819c5a"
@@ -70,9 +71,10 @@ def download(cache_dir: Path) -> Path:
     return folder
 
 
-class PublishedRuntime:
+class PublishedRuntime(FunctionRuntime):
     def __init__(self, request: Request, folder: Path) -> None:
-        self._request, self._folder = request, folder
+        super().__init__(request)
+        self._folder = folder
         packages = discover(path.name for path in folder.iterdir())
         if not packages or not (folder / "tokenizer.json").exists():
             raise ModelUnavailable(f"{folder} needs tokenizer.json and {_NAME.pattern}")
@@ -90,27 +92,15 @@ class PublishedRuntime:
             for package in (widest, *sorted(packages, key=lambda p: (p.length, -p.slots)))
         }
         self._encoder = SchemaEncoder(folder, widest.length)
-        self._functions: dict[Bucket, Function] = {}
         wanted = [(bucket, folder / package.name) for bucket, package in self._packages.items()]
         digest = content_digest(package_files(folder / widest.name), request.cache_dir)
         self.loaded = Loaded("coreml", "fp16", digest, folder, within_budget(request, wanted))
 
-    def stream(self) -> Stream:
-        return lambda batch: self._run(self._functions[batch.bucket], batch)
-
-    def is_ready(self, bucket: Bucket) -> bool:
-        return bucket in self._functions
-
-    def prepare(self, bucket: Bucket) -> None:
-        function = self._load(bucket)
+    def _require_sound(self, function: Function, bucket: Bucket) -> None:
         if fault := self._fault(function, bucket):
             raise ModelUnavailable(f"{self._packages[bucket].name} {fault}")
-        self._functions[bucket] = function
 
-    def inspect(self, bucket: Bucket) -> Inspection:
-        if not self.is_ready(bucket):
-            self._functions[bucket] = self._load(bucket)
-        function = self._functions[bucket]
+    def _inspect(self, function: Function, bucket: Bucket) -> Inspection:
         return Inspection(None, self._fault(function, bucket), function.placement())
 
     def _load(self, bucket: Bucket) -> Function:
