@@ -106,6 +106,11 @@ class Batcher(Generic[Owner]):
     def tokens(self) -> int:
         return sum([pool.tokens for pool in self._pools])
 
+    @property
+    def modest_tokens(self) -> int:
+        """Those of jobs in the two smallest size classes."""
+        return self._pools[0].tokens + self._pools[1].tokens
+
     def add(self, owner: Owner, rows: Iterable[Row]) -> int:
         """Queue a job's rows, each of which must fit some bucket. Returns their tokens."""
         entries = [Entry(owner, index, row, row.length) for index, row in enumerate(rows)]

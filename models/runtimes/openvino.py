@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from config.names import ModelFamily
 from models.cache import build_once, key
 from models.checkpoint import Checkpoint
 from models.graphs import code_digest, load_graph
@@ -25,19 +26,21 @@ if TYPE_CHECKING:
 # Rows share lanes, so a few shapes stay full. Each new shape costs kernels, in time and memory.
 # A slot costs about 6% more in a lane whose length is not a multiple of 16.
 LENGTHS = (*range(32, 256, 16), 256, 288, 320, 352, 384, 448, 512)
-_MOST_SCORES = 512**2  # for one head in one call; they are most of its memory
+# Attention scores for one head in one call. DeBERTa's position terms make them most of its memory.
+_MOST_SCORES = {"classifier": 512**2, "reranker": 4 * 512**2}
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
-def ladder(longest: int, width: int) -> list[Bucket]:
-    """For each length a full batch and a single lane, and for a few some sizes between.
+def ladder(family: ModelFamily, longest: int, width: int) -> list[Bucket]:
+    """For each length a full batch and a single lane, and some sizes between.
 
     A narrow model needs large batches, or calls cost as much as their arithmetic. A wide one
     reaches the cores' matrix rate sooner, and small jobs wait for its batches.
     """
     tokens = 2048 if width < 256 else 1024 if width < 768 else 640
     lengths = {min(length, longest) for length in LENGTHS}
-    full = {length: min(round(tokens / length), _MOST_SCORES // length**2) for length in lengths}
+    scores = _MOST_SCORES[family]
+    full = {length: min(round(tokens / length), scores // length**2) for length in lengths}
     shapes = {(length, lanes) for length in lengths for lanes in (1, full[length])}
     if width >= 256:
         shapes |= {(length, -(-full[length] // 2)) for length in lengths}
@@ -62,7 +65,9 @@ class OpenVinoRuntime:
             / "openvino"
             / key(digest, checkpoint.length, code_digest(), openvino.get_version())
         )
-        self._buckets = ladder(checkpoint.length, checkpoint.encoder["hidden_size"])
+        self._buckets = ladder(
+            checkpoint.family, checkpoint.length, checkpoint.encoder["hidden_size"]
+        )
         self._graph = cache(lambda: load_graph(checkpoint))
         precision, note = self._choose_precision()
         self._compiled = self._compile(precision)

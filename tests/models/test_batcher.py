@@ -8,7 +8,7 @@ from models.rows import TOKEN_BYTES, Batch, Bucket, Row
 from models.runtimes.openvino import ladder
 from worker.stations.pace import Pace
 
-LADDER = ladder(512, 128)
+LADDER = ladder("reranker", 512, 128)
 FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]
 ONE_ROW_A_LANE = [
     Bucket(n, 4, markers, fixed=False) for n, markers in ((128, 4), (128, 32), (512, 32))
@@ -92,7 +92,7 @@ def test_nine_slots_in_ten_hold_tokens_under_load():
 
 
 def test_idle_streams_share_a_job_that_one_batch_could_hold():
-    batcher, pace = Batcher(ladder(512, 1024)), Pace(streams=2)
+    batcher, pace = Batcher(ladder("classifier", 512, 1024)), Pace(streams=2)
     batcher.add("job", [row(96)] * 7)
     rows = []
     for _ in range(2):

@@ -23,6 +23,7 @@ from worker.trials import Trials
 T = TypeVar("T")
 _LOAD_PAUSES = (0, 0.5, 1)
 _PRELOAD_PAUSE = 30
+_MOST_HEAVY = 4  # large jobs being prepared; more wait in line, and hold up those behind them
 # While a model loads, this many of its jobs are set aside, so that others can be reached.
 _MOST_ASIDE, _MOST_ASIDE_BYTES = 256, 32 * 2**20
 log = structlog.get_logger()
@@ -62,7 +63,7 @@ class Station(ABC):
         return self._heavy
 
     def has_room_for(self, job: Job) -> bool:
-        return self._heavy < self.context.heavy.count or job.size < HEAVY_BYTES
+        return self._heavy < _MOST_HEAVY or job.size < HEAVY_BYTES
 
     def offer(self, job: Job) -> None:
         self.waiting.append(job)

@@ -160,7 +160,8 @@ class ModelStation(Station):
         return self.ready and self._batcher.tokens > 0
 
     def can_queue_ahead(self) -> bool:
-        return self._pace.is_quick and self._batcher.tokens > self._pace.most_held // 8
+        """Never for huge jobs alone: a small one would then wait for two of their batches."""
+        return self._pace.is_quick and self._batcher.modest_tokens > self._pace.most_held // 8
 
     def send_batch(self) -> None:
         assert self._process
