@@ -101,6 +101,7 @@ class Batcher(Generic[Owner]):
         self._most_slots = max(bucket.length * bucket.lanes for bucket in buckets)
         self._options = lru_cache(512)(self._rank)
         self._pools: list[_Pool[Owner]] = [_Pool() for _ in range(len(SIZE_CLASSES) + 1)]
+        self._served = 0  # the tokens that a class would have run by now, had it never been idle
 
     @property
     def tokens(self) -> int:
@@ -117,9 +118,9 @@ class Batcher(Generic[Owner]):
         tokens = sum([entry.length for entry in entries])
         pool = self._pools[bisect_left(SIZE_CLASSES, tokens)]
         if not pool.by_age:
-            # An idle class saves up no turns, but goes next.
-            busy = [other.served for other in self._pools if other.by_age]
-            pool.served = max(pool.served, min(busy, default=0) - tokens)
+            # An idle class saves up no turns. The smallest may run this one job ahead of the rest.
+            lead = tokens if pool is self._pools[0] else 0
+            pool.served = max(pool.served, self._served - lead)
         for entry in entries:
             pool.add(entry)
         return tokens
@@ -130,6 +131,7 @@ class Batcher(Generic[Owner]):
         Tokens past `share` count for nothing, since another stream would run them sooner.
         """
         pool = min((pool for pool in self._pools if pool.by_age), key=lambda pool: pool.served)
+        self._served = max(self._served, pool.served)
         bucket, lanes = self._plan(pool, int(min(share, pool.tokens, self._most_slots)))
         pool.remove(lanes)
         entries = [entry for lane in lanes for entry in lane]

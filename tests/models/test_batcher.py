@@ -1,4 +1,5 @@
 import random
+from itertools import islice
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,6 +69,28 @@ def test_a_small_job_goes_before_any_more_of_a_huge_one():
     batcher.add("small", [row(length) for length in range(20, 70, 5)])
     owners = [entry.owner for _ in range(3) for entry in batcher.take()[1]]
     assert owners[:10] == ["small"] * 10
+
+
+@given(st.lists(st.tuples(st.sampled_from([1, 30, 100, 600, 5000]), st.integers(0, 40))))
+def test_a_small_job_runs_within_three_batches_whatever_ran_before(history):
+    batcher = Batcher(LADDER)
+    for rows, turns in history:
+        batcher.add("earlier", [row(64)] * rows)
+        list(islice(drain(batcher), turns))
+    batcher.add("huge", [row(64)] * 5000)
+    batcher.drop(lambda owner: owner == "earlier")
+    batcher.add("small", [row(64)])
+    assert "small" in [entries[0].owner for _, entries in islice(drain(batcher), 3)]
+
+
+def test_a_huge_job_that_arrives_under_load_only_takes_turns():
+    batcher = Batcher(LADDER)
+    for _ in range(1000):
+        batcher.add("small", [row(64)] * 32)
+    list(islice(drain(batcher), 900))
+    batcher.add("huge", [row(64)] * 5000)
+    owners = [entries[0].owner for _, entries in islice(drain(batcher), 20)]
+    assert 9 <= owners.count("small") <= 11
 
 
 def test_a_stream_of_small_jobs_leaves_a_huge_one_about_half_of_the_model():
