@@ -51,6 +51,10 @@ def rate(server: Server, jobs: list[Job]) -> float:
     return len(jobs) / drain(server, jobs)[0]
 
 
+def classifying(text: str, labels: list[str]) -> Job:
+    return {"task": "tasks.classify", "kwargs": {"text": text, "tasks": {"topic": labels}}}
+
+
 def start_up() -> None:
     times = []
     for _ in range(4):  # the first may build
@@ -72,12 +76,25 @@ def fairness() -> None:
         with fleet(reranker=name) as (server, _):
             small = [rerank(chance, 10, 25) for _ in range(18)]
             rate(server, small)
-            idle = statistics.median(drain(server, [job])[0] for job in small[:9])
-            server.push([rerank(chance, 1000, 300)] * 3)
-            time.sleep(0.5)
-            busy = statistics.median(drain(server, [job])[0] for job in small[9:])
+            idle = statistics.median(drain(server, [job])[0] for job in small)
+            [huge], beside = server.push([rerank(chance, 1000, 300)]), []
+            while not server.state(huge):
+                beside.append(drain(server, [chance.choice(small)])[0])
+                time.sleep(0.03)
         show(f"{name[23:]}: 10 documents, idle node", 1000 * idle, "ms")
-        show(f"{name[23:]}: 10 documents, beside 1,000-document jobs", 1000 * busy, "ms")
+        show(f"{name[23:]}: beside a 1,000-document job", 1000 * statistics.median(beside), "ms")
+
+
+def two_models() -> None:
+    kinds = [
+        [rerank(chance, 12, 25) for _ in range(1500)],
+        [classify(chance, 4) for _ in range(6000)],
+    ]
+    mixed = chance.sample(kinds[0] + kinds[1], 7500)
+    with fleet() as (server, _):
+        rate(server, mixed)
+        apart, together = sum(drain(server, jobs)[0] for jobs in kinds), drain(server, mixed)[0]
+    show("two busy models: time together, against one by one", 100 * together / apart, "%")
 
 
 def scale() -> None:
@@ -110,20 +127,18 @@ def fill(port: int) -> float:
 
 
 def large() -> None:
-    port, source = free_port(), workloads.decide_shape()
-    with fleet(classifier=source) as (server, _):
-        server.run([classify(chance)])  # builds, if need be
-    with fleet(classifier=source, metrics_port=port) as (server, node):
-        rate(server, [classify(chance, 4) for _ in range(80)])
-        show("Decide's shape: slots with real tokens", fill(port), "%")
-        for words in (length - 10 for length in LENGTHS):
-            job = {
-                "task": "tasks.classify",
-                "kwargs": {"text": "my " * words, "tasks": {"a": ["bug"]}},
-            }
-            server.run([job])
-            server.run([job] * (1280 // words))
-        show("Decide's shape: memory, with every length used", node.megabytes(), "MB")
+    for precision in ("auto", "fp32"):
+        port, settings = free_port(), {"classifier": workloads.decide_shape()}
+        with fleet(precision=precision, **settings) as (server, _):
+            [state] = server.run([classify(chance)])  # builds, if need be
+        what = f"Decide's shape in {state['result']['meta']['precision']}"
+        with fleet(precision=precision, metrics_port=port, **settings) as (server, node):
+            rate(server, [classify(chance, 4) for _ in range(60)])
+            show(f"{what}: slots with real tokens", fill(port), "%")
+            for words in (length - 10 for length in LENGTHS):
+                job = classifying("my " * words, ["bug"])
+                server.run([job] * (1 + 1280 // words))
+            show(f"{what}: memory, with every length used", node.megabytes(), "MB")
 
 
 def coreml_build() -> None:
@@ -147,9 +162,6 @@ def inputs() -> None:
             "task": "tasks.rerank",
             "kwargs": {"query": text()[:12], "documents": [text() for _ in range(12)]},
         }
-
-    def classifying(text: str, labels: list[str]) -> Job:
-        return {"task": "tasks.classify", "kwargs": {"text": text, "tasks": {"topic": labels}}}
 
     labels = [f"{word} {n}" for n in range(11) for word in workloads.HEADS["topic"]]
     bulk = {
@@ -286,6 +298,7 @@ SECTIONS = {
     for each in (
         start_up,
         fairness,
+        two_models,
         scale,
         large,
         coreml_build,

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 
 from bucketline.errors import ModelUnavailable
 from models.protocol import Answer, LoadFailure, Preparing
-from models.rows import TOKEN_BYTES, Batch, Row
+from models.rows import Batch, smallest_batch
 from models.runtimes import load_runtime
 from models.runtimes.base import Runtime, Stream
 
@@ -45,7 +45,7 @@ def warm_up(runtime: Runtime, stream: Stream) -> None:
     ends = math.inf
     ready = filter(runtime.is_ready, runtime.loaded.buckets)
     for bucket in sorted(ready, key=lambda bucket: bucket.length * bucket.lanes):
-        stream(Batch(bucket, [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]]))
+        stream(smallest_batch(bucket))
         ends = min(ends, time.monotonic() + _WARM_UP_SECONDS)
         if time.monotonic() > ends:
             return

@@ -48,5 +48,10 @@ class Batch(NamedTuple):
         return self.bucket.length * (self.bucket.lanes if self.bucket.fixed else len(self.lanes))
 
 
+def smallest_batch(bucket: Bucket) -> Batch:
+    """One row that means nothing, for a call whose answer is not wanted."""
+    return Batch(bucket, [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]])
+
+
 def _batch_of(bucket: tuple[Any, ...], lanes: list[list[tuple[Any, ...]]]) -> Batch:
     return Batch(Bucket._make(bucket), [list(map(Row._make, lane)) for lane in lanes])

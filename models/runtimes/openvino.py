@@ -5,9 +5,12 @@ BERT, but each would hold its own copy of the weights and take its own time to c
 """
 
 import json
+import mmap
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from config.names import ModelFamily
 from models.cache import build_once, key
@@ -15,7 +18,7 @@ from models.checkpoint import Checkpoint
 from models.graphs import code_digest, load_graph
 from models.graphs.inputs import Layout
 from models.graphs.ops import Array, Graph
-from models.rows import Batch, Bucket
+from models.rows import Batch, Bucket, smallest_batch
 from models.runtimes.base import Inspection, Loaded, Request, Stream
 from models.runtimes.openvino_lookups import LookupOps
 from models.runtimes.openvino_ops import OpenVinoOps, op, openvino
@@ -124,8 +127,23 @@ class OpenVinoRuntime:
             "INFERENCE_NUM_THREADS": self._request.threads,
             "ENABLE_CPU_PINNING": False,  # other models and the worker share these cores
         }
-        saved = build_once(self._folder / precision, write) / "model.xml"
-        return self._core.compile_model(saved, "CPU", options)
+        folder = build_once(self._folder / precision, write)
+        mapped = _mapped(folder / "model.bin")
+        weights = openvino.Tensor(np.frombuffer(mapped, np.uint8), shared_memory=True)
+        model = self._core.read_model((folder / "model.xml").read_bytes(), weights)
+        compiled = self._core.compile_model(model, "CPU", options)
+        # The first call copies most weights into the kernels' layout. Without this, the file's
+        # pages would stay in the process too.
+        _stream(compiled)(smallest_batch(self._buckets[0]))
+        mapped.madvise(mmap.MADV_DONTNEED)
+        return compiled
+
+
+@cache
+def _mapped(path: Path) -> mmap.mmap:
+    """Kept for good, because a compiled model reads its weights without holding on to them."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _stream(compiled: Any) -> Stream:
