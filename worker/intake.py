@@ -75,7 +75,8 @@ class Intake:
                 timer = asyncio.get_running_loop().call_later(_SIFT_EVERY, self._wake.set)
                 await self._wake.wait()
                 timer.cancel()
-            elif await self._claim():
+            elif await self._claim() and not self._stopped:
+                self._wake.clear()  # room made meanwhile is no reason to look again
                 self._empty.set()
                 await self._wake.wait()
 
