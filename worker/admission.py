@@ -38,7 +38,7 @@ class Admission:
         self._slice_ends = 0.0
 
     async def receive(self, claimed: list[tuple[Job, bytes]]) -> None:
-        due = []
+        due, self._slice_ends = [], time.monotonic() + _SLICE
         for job, raw in claimed:
             if job.deaths:
                 metrics.REDELIVERIES.inc()
@@ -97,6 +97,7 @@ class Admission:
 
     async def _admit(self, jobs: list[Job]) -> None:
         refused = await self._store.admit(jobs) if jobs else {}
+        self._slice_ends = time.monotonic() + _SLICE
         for position, job in enumerate(jobs):
             if job.state == "done":  # revoked or handed back meanwhile
                 continue

@@ -68,7 +68,7 @@ def test_a_node_that_wakes_after_its_lease_changes_no_result(redis, start, fault
 def test_a_model_call_longer_than_the_lease_runs_once(redis, start, faults):
     nodes = [start(env=faults.env, lease_seconds=2) for _ in range(2)]
     until(lambda: all(node.events("node.ready") for node in nodes))
-    duplicate = message(rerank(faults.gate), "slow")
+    duplicate = message(rerank(faults.gate, ["one row, so one call"]), "slow")
     redis.client.lpush("celery", duplicate)
     faults.reached()
     for _ in range(6):  # copies, for either node to claim
@@ -145,7 +145,7 @@ def test_a_job_that_kills_workers_is_stopped_and_its_neighbours_are_not(redis, s
 
 
 def test_a_job_on_a_node_that_is_killed_again_and_again_is_not_blamed(redis, start, faults):
-    ids = redis.push([rerank(faults.gate)])
+    ids = redis.push([rerank(faults.gate, ["one row, so one call"])])
     for attempt in range(6):
         node = start(env=faults.env, lease_seconds=1)
         if attempt < 3:  # the third is a trial
