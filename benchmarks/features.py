@@ -223,13 +223,11 @@ def producers() -> None:
                 ]
             ],
         )
-        timed(
-            "draws: a chord of 3,000",
-            3000,
-            lambda: server.wait(
-                [chord(send, send[0].clone().set(immutable=True), app=app).delay().id]
-            ),
-        )
+        started = time.perf_counter()
+        joined = chord(send, send[0].clone().set(immutable=True), app=app).delay()
+        joined.get()
+        show("draws: a chord, then get", 3000 / (time.perf_counter() - started), "jobs/s")
+        joined.parent.get()  # unread parts would call Redis at exit, when it is gone
         timed(
             "draws: client, one at a time",
             1000,

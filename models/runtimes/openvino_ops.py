@@ -26,7 +26,7 @@ def scalar(value: float, dtype: Any = np.int64) -> Any:
 
 
 class OpenVinoOps:
-    hidden_part: int | None = 1024  # its products stay in cache: 4% on DeBERTa-v3-large
+    hidden_part: int | None = 1024  # 4% faster on DeBERTa-v3-large than one product 4,096 wide
 
     def __init__(self, ids: Any, precision: str) -> None:
         self._length = op.gather(op.shape_of(ids), ints(1), scalar(0))
@@ -36,9 +36,8 @@ class OpenVinoOps:
         """A constant to read parts of. OpenVINO would round those to bf16 anew in every call."""
         if not self._is_bf16:
             return self.weight(table)
-        from ml_dtypes import (
-            bfloat16,
-        )  # OpenVINO's own cast of constants often rounds the wrong way
+        # OpenVINO's own cast of constants often rounds the wrong way.
+        from ml_dtypes import bfloat16
 
         return op.constant(table.astype(bfloat16).astype(np.float32), openvino.Type.bf16)
 
