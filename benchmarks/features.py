@@ -25,7 +25,7 @@ from benchmarks.race import drain
 from benchmarks.rig import Job, Node, Server, message, until
 from benchmarks.workloads import WORKLOADS, classify, draw, prose, rerank
 from bucketline import Client
-from models.runtimes.openvino import LENGTHS
+from models.runtimes.openvino import FINE_LENGTHS
 from worker.cli.private import free_port
 
 COMMAND = Path(sys.executable).with_name("bucketline")
@@ -135,7 +135,7 @@ def large() -> None:
         with fleet(precision=precision, metrics_port=port, **settings) as (server, node):
             rate(server, [classify(chance, 4) for _ in range(60)])
             show(f"{what}: slots with real tokens", fill(port), "%")
-            for words in (length - 10 for length in LENGTHS):
+            for words in (length - 10 for length in FINE_LENGTHS):
                 job = classifying("my " * words, ["bug"])
                 server.run([job] * (1 + 1280 // words))
             show(f"{what}: memory, with every length used", node.megabytes(), "MB")

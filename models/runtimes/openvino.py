@@ -6,7 +6,7 @@ BERT, but each would hold its own copy of the weights and take its own time to c
 
 import json
 import mmap
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,28 +20,31 @@ from models.graphs.inputs import Layout
 from models.graphs.ops import Array, Graph
 from models.rows import Batch, Bucket, smallest_batch
 from models.runtimes.base import Inspection, Loaded, Request, Stream
-from models.runtimes.openvino_lookups import LookupOps
+from models.runtimes.openvino_fp32 import Fp32Ops
 from models.runtimes.openvino_ops import OpenVinoOps, op, openvino
 
 if TYPE_CHECKING:
     from models.probes import Probes
 
 # Rows share lanes, so a few shapes stay full. Each new shape costs kernels, in time and memory.
-# A slot costs about 6% more in a lane whose length is not a multiple of 16.
+# In bf16, a slot costs about 6% more in a lane whose length is not a multiple of 16.
 LENGTHS = (*range(32, 256, 16), 256, 288, 320, 352, 384, 448, 512)
+# For a wide model in fp32, whose empty slots cost more than new shapes do.
+FINE_LENGTHS = (*range(32, 256, 8), *range(256, 384, 16), *range(384, 513, 32))
 # Attention scores for one head in one call. DeBERTa's position terms make them most of its memory.
 _MOST_SCORES = {"classifier": 512**2, "reranker": 4 * 512**2}
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
-def ladder(family: ModelFamily, longest: int, width: int) -> list[Bucket]:
+def ladder(family: ModelFamily, longest: int, width: int, precision: str) -> list[Bucket]:
     """For each length a full batch and a single lane, and some sizes between.
 
     A narrow model needs large batches, or calls cost as much as their arithmetic. A wide one
     reaches the cores' matrix rate sooner, and small jobs wait for its batches.
     """
     tokens = 2048 if width < 256 else 1024 if width < 768 else 640
-    lengths = {min(length, longest) for length in LENGTHS}
+    steps = FINE_LENGTHS if width >= 256 and precision == "fp32" else LENGTHS
+    lengths = {min(length, longest) for length in steps}
     scores = _MOST_SCORES[family]
     full = {length: min(round(tokens / length), scores // length**2) for length in lengths}
     shapes = {(length, lanes) for length in lengths for lanes in (1, full[length])}
@@ -54,7 +57,7 @@ def ladder(family: ModelFamily, longest: int, width: int) -> list[Bucket]:
 
 def build_model(graph: Graph, precision: str) -> Any:
     inputs = {name: op.parameter([-1, -1], openvino.Type.i32, name=name) for name in graph.inputs}
-    ops = (LookupOps if precision == "fp32" else OpenVinoOps)(inputs["input_ids"], precision)
+    ops = (Fp32Ops if precision == "fp32" else OpenVinoOps)(inputs["input_ids"], precision)
     return openvino.Model([graph.logits(ops, inputs)], list(inputs.values()))
 
 
@@ -68,14 +71,15 @@ class OpenVinoRuntime:
             / "openvino"
             / key(digest, checkpoint.length, code_digest(), openvino.get_version())
         )
-        self._buckets = ladder(
-            checkpoint.family, checkpoint.length, checkpoint.encoder["hidden_size"]
+        self._ladder = partial(
+            ladder, checkpoint.family, checkpoint.length, checkpoint.encoder["hidden_size"]
         )
         self._graph = cache(lambda: load_graph(checkpoint))
         precision, note = self._choose_precision()
         self._compiled = self._compile(precision)
         self._graph.cache_clear()
-        self.loaded = Loaded("openvino", precision, digest, checkpoint.folder, self._buckets, note)
+        buckets = self._ladder(precision)
+        self.loaded = Loaded("openvino", precision, digest, checkpoint.folder, buckets, note)
 
     def stream(self) -> Stream:
         return _stream(self._compiled)
@@ -109,8 +113,8 @@ class OpenVinoRuntime:
             return half, None
 
         def judge(path: Path) -> None:
-            probes = self._probes
-            path.write_text(json.dumps(probes.fault(_stream(self._compile(half)), self._buckets)))
+            fault = self._probes.fault(_stream(self._compile(half)), self._ladder(half))
+            path.write_text(json.dumps(fault))
 
         cpu = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native)
         fault = json.loads(build_once(self._folder / f"verdict-{cpu}.json", judge).read_text())
@@ -134,7 +138,7 @@ class OpenVinoRuntime:
         compiled = self._core.compile_model(model, "CPU", options)
         # The first call copies most weights into the kernels' layout. Without this, the file's
         # pages would stay in the process too.
-        _stream(compiled)(smallest_batch(self._buckets[0]))
+        _stream(compiled)(smallest_batch(self._ladder(precision)[0]))
         mapped.madvise(mmap.MADV_DONTNEED)
         return compiled
 

@@ -93,11 +93,20 @@ class OpenVinoOps:
         return op.select(same, scalar(0, np.float32), scalar(MASKED, np.float32))
 
     def by_distance(self, x: Any, table: Array) -> Any:
-        """Reading rows of 2L products as rows of 2L - 1 shifts each by one: no gather is needed."""
-        length, middle, step = self._length, ints(table.shape[1] // 2), ints(1)
-        whole = self._table(table[None])
-        near = op.convert(op.slice(whole, middle - length, middle + length, step, ints(2)), "f32")
-        flat = self.reshape(op.matmul(x, near, False, True), (0, 0, -1))  # [B, H, L * 2L]
-        shape = op.concat([ints(0, 0), length, ints(-1)], 0)
-        shifted = op.reshape(op.slice(flat, length, ints(_END), step, ints(2)), shape, True)
-        return op.slice(shifted, ints(0), length, step, ints(3))
+        return self._skew(op.matmul(x, self._near(table[None]), False, True), self._length)
+
+    def _near(self, table: Array) -> Any:
+        """The middle 2L distances, along axis 2."""
+        length, middle = self._length, ints(table.shape[2] // 2)
+        near = op.slice(self._table(table), middle - length, middle + length, ints(1), ints(2))
+        return op.convert(near, "f32")
+
+    def _skew(self, products: Any, rows: Any) -> Any:
+        """[B, H, rows, rows + L] -> [B, H, rows, L], where row i starts at column rows - i.
+
+        Reading the rows as one number shorter shifts each by one: no gather is needed.
+        """
+        flat, step = self.reshape(products, (0, 0, -1)), ints(1)
+        shape = op.concat([ints(0, 0), rows, ints(-1)], 0)
+        shifted = op.reshape(op.slice(flat, rows, ints(_END), step, ints(2)), shape, True)
+        return op.slice(shifted, ints(0), self._length, step, ints(3))

@@ -9,7 +9,7 @@ from models.rows import TOKEN_BYTES, Batch, Bucket, Row
 from models.runtimes.openvino import ladder
 from worker.stations.pace import Pace
 
-LADDER = ladder("reranker", 512, 128)
+LADDER = ladder("reranker", 512, 128, "fp32")
 FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]
 ONE_ROW_A_LANE = [
     Bucket(n, 4, markers, fixed=False) for n, markers in ((128, 4), (128, 32), (512, 32))
@@ -115,7 +115,7 @@ def test_nine_slots_in_ten_hold_tokens_under_load():
 
 
 def test_idle_streams_share_a_job_that_one_batch_could_hold():
-    batcher, pace = Batcher(ladder("classifier", 512, 1024)), Pace(streams=2)
+    batcher, pace = Batcher(ladder("classifier", 512, 1024, "bf16")), Pace(streams=2)
     batcher.add("job", [row(96)] * 7)
     rows = []
     for _ in range(2):
@@ -133,6 +133,13 @@ def test_a_stream_takes_more_while_the_other_has_more_left():
     assert [pace.share(800, now) for now in (10, 10.5, 12)] == [700, 550, 400]
     pace.abandon()
     assert pace.share(800, now=10) == 400
+
+
+def test_a_very_slow_model_has_full_batches_waiting_while_its_streams_run():
+    pace, batch = Pace(streams=2), Batch(Bucket(128, 5, 1), [])
+    pace.start(batch, batch.slots, now=0)
+    pace.record(batch, seconds=60)
+    assert pace.most_held == 4 * batch.slots
 
 
 def test_dropped_jobs_do_not_run():

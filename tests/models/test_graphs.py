@@ -11,7 +11,9 @@ from bucketline.errors import ModelUnavailable
 from models.checkpoint import Checkpoint
 from models.graphs import load_graph
 from models.probes import Probes, reference_stream, run_rows
-from models.runtimes.openvino import LENGTHS
+from models.rows import Batch, Bucket
+from models.runtimes.openvino import FINE_LENGTHS, LENGTHS, build_model
+from models.runtimes.openvino_ops import openvino
 from models.sources import TOY_CLASSIFIER
 from tests.support import oracles
 from tests.support.jobs import ANSWER, MINILM, QUERY, TINYBERT, classify, filler, rerank
@@ -132,6 +134,30 @@ def test_the_numpy_reference_equals_openvino(source, cache_dir):
         run_rows(run, rows, local.loaded.buckets) for run in (reference_stream(graph), local.run)
     )
     assert np.concatenate(ours) == pytest.approx(np.concatenate(theirs), abs=2e-4)
+
+
+def test_a_row_scores_the_same_in_a_lane_of_any_length(random_checkpoint, cache_dir):
+    local = Local(random_checkpoint, "classifier", cache_dir)
+    local.answer(classify("my card was lost", {"t": LABELS}))
+    [[row]] = local.batches[0].lanes
+    expected = local.run(local.batches[0])
+    for length in FINE_LENGTHS:
+        copies = length // row.length
+        got = local.run(Batch(Bucket(length, 1, length), [[row] * copies]))
+        assert got == pytest.approx(np.tile(expected, copies), abs=1e-4), length
+
+
+def test_in_fp32_no_wide_product_takes_in_its_gelu():
+    """Such a kernel copies its weights once more, which is 800 MB of a node with Decide."""
+    model = build_model(load_graph(Checkpoint.open(MINILM)), "fp32")
+    compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    holders = {
+        node.rt_info["layerType"].astype(str)
+        for node in compiled.get_runtime_model().get_ops()
+        if "Gelu" in node.rt_info["originalLayersNames"].astype(str)
+    }
+    assert holders
+    assert "FullyConnected" not in holders
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_probes_are_unsure_and_notice_small_errors():
     probes, exact = Probes.compute(checkpoint, graph), reference_stream(graph)
     assert sum(abs(logit) < 2 for [logit] in probes.logits) >= 10
     assert max(row.length for row in probes.rows) > 256
-    buckets, few = ladder("reranker", 512, 128), probes.for_bucket(Bucket(512, 4, 512))
+    buckets, few = ladder("reranker", 512, 128, "bf16"), probes.for_bucket(Bucket(512, 4, 512))
     assert few.fault(exact, buckets) is None
     assert "0.025" in few.fault(lambda batch: exact(batch) + 0.04, buckets)
     assert "NaN" in few.fault(lambda batch: exact(batch) * np.nan, buckets)

@@ -5,7 +5,8 @@ import math
 from models.rows import Batch
 
 HELD_SECONDS = 4
-_FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 1024, 4096, 65_536  # tokens
+# Tokens. With fewer than the fewest, a slow model has too few waiting rows to fill its batches.
+_FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 2560, 4096, 65_536
 _QUICK_SECONDS = 0.03
 _MEMORY = 0.95
 
