@@ -9,10 +9,11 @@ import typer
 from bucketline.errors import BucketlineError
 from config.names import TOY, Family, ModelFamily
 from config.settings import Settings, load_settings
-from worker.cli.terminal import plain, show_table
+from worker.cli.terminal import plain
 from worker.health import redis_risks
 
 _TIMED_SECONDS = 0.05
+_ROW = "  {:9} {:>7} {:>9}  {:10}  {}"  # each is printed when known: a large model takes minutes
 
 
 def check(
@@ -84,7 +85,8 @@ def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, sou
         if isinstance(kind, ModelKind) and kind.family == family:
             kind.encoder(loaded.tokenizer_folder, loaded.length)  # it may refuse the tokenizer
     _tell(f"  precision {loaded.precision}" + (f", as {loaded.note}" if loaded.note else ""))
-    rows, sound = [], True
+    _tell(_ROW.format("bucket", "error", "rows/s", "operations", "verdict"))
+    sound = True
     for bucket in loaded.buckets:
         found = runtime.inspect(bucket)
         row = Row(bytes(bucket.length * TOKEN_BYTES), (0,), bucket.length)
@@ -95,15 +97,7 @@ def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, sou
         placement = ", ".join(f"{count} on {device}" for device, count in found.placement.items())
         error = "-" if found.error is None else f"{found.error:.4f}"
         verdict = f"FAULT: {found.fault}" if found.fault else "ok"
-        rows.append(
-            (
-                f"  {bucket.name}",
-                error,
-                f"{calls * bucket.lanes / seconds:.1f}",
-                placement or "CPU",
-                verdict,
-            )
-        )
+        rate = f"{calls * bucket.lanes / seconds:.1f}"
+        _tell(_ROW.format(bucket.name, error, rate, placement or "CPU", verdict))
         sound &= not found.fault
-    show_table(("  bucket", "error", "rows/s", "operations", ""), rows)
     return sound
