@@ -1,7 +1,7 @@
 """A peer: Celery on the reference libraries. It runs on an older Celery, and imports none of ours.
 
-PEER names its engine: `plain` answers one job a call in fp32; `bf16` and `openvino` gather jobs
-with celery-batches.
+PEER names its engine: `plain` answers one job a call in fp32; `fp32`, `bf16` and `openvino`
+gather jobs with celery-batches.
 """
 
 import hashlib

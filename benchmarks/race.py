@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from benchmarks.rig import WORKER, Job, Node, Server, message, until
 from benchmarks.workloads import CACHE, WORKLOADS
 from models.cache import build_once
+from models.runtimes.openvino_ops import openvino
 from tasks.kind import sigmoid
 
 OURS, PLAIN = "Bucketline", "plain Celery"
@@ -46,14 +47,16 @@ def peers(name: str, task: str) -> Iterator[tuple[str, list[str], dict[str, str]
         subprocess.run([*pip, "celery-batches", "celery[redis]<5.7"], check=True)
 
     path = [build_once(CACHE / "peer-packages", install), Path(__file__).parent]
-    cores, is_sample = os.cpu_count() or 1, task == "tasks.sample_prompt"
-    engines = {
-        PLAIN: "plain",
-        "celery-batches" if is_sample else "celery-batches + PyTorch bf16": "bf16",
-    }
-    for label, engine in (
-        engines | ({} if is_sample else {"celery-batches + OpenVINO": "openvino"})
-    ).items():
+    cores, engines = os.cpu_count() or 1, {PLAIN: "plain"}
+    if task == "tasks.sample_prompt":
+        engines["celery-batches"] = "fp32"
+    else:
+        # Where PyTorch must emulate bf16, that is several times slower than fp32.
+        native = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        precision = "bf16" if "BF16" in native else "fp32"
+        engines[f"celery-batches + PyTorch {precision}"] = precision
+        engines["celery-batches + OpenVINO"] = "openvino"
+    for label, engine in engines.items():
         # A large model does best in one process with every core.
         processes = 1 if name == "classify-large" and engine != "plain" else cores
         pool = ["-P", "solo"] if processes == 1 else ["-c", str(processes)]
