@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Rows share lanes, so a few shapes stay full. Each new shape costs kernels, in time and memory.
 # In bf16, a slot costs about 6% more in a lane whose length is not a multiple of 16.
 LENGTHS = (*range(32, 256, 16), 256, 288, 320, 352, 384, 448, 512)
-# For a wide model in fp32, whose empty slots cost more than new shapes do.
+# For the full batches of a wide model in fp32, whose empty slots cost more than new shapes do.
 FINE_LENGTHS = (*range(32, 256, 8), *range(256, 384, 16), *range(384, 513, 32))
 # Attention scores for one head in one call. DeBERTa's position terms make them most of its memory.
 _MOST_SCORES = {"classifier": 512**2, "reranker": 4 * 512**2}
@@ -44,10 +44,10 @@ def ladder(family: ModelFamily, longest: int, width: int, precision: str) -> lis
     """
     tokens = 2048 if width < 256 else 1024 if width < 768 else 640
     steps = FINE_LENGTHS if width >= 256 and precision == "fp32" else LENGTHS
-    lengths = {min(length, longest) for length in steps}
+    lengths, fine = ({min(length, longest) for length in each} for each in (LENGTHS, steps))
     scores = _MOST_SCORES[family]
-    full = {length: min(round(tokens / length), scores // length**2) for length in lengths}
-    shapes = {(length, lanes) for length in lengths for lanes in (1, full[length])}
+    full = {length: min(round(tokens / length), scores // length**2) for length in fine}
+    shapes = {*full.items(), *((length, 1) for length in lengths)}
     if width >= 256:
         shapes |= {(length, -(-full[length] // 2)) for length in lengths}
     between = (size for size in (256, 512, 1024) if size < tokens)
