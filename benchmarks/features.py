@@ -131,7 +131,8 @@ def large() -> None:
         port, settings = free_port(), {"classifier": workloads.decide_shape()}
         with fleet(precision=precision, **settings) as (server, _):
             [state] = server.run([classify(chance)])  # builds, if need be
-        what = f"Decide's shape in {state['result']['meta']['precision']}"
+        chosen = state["result"]["meta"]["precision"]
+        what = f"Decide's shape in {chosen}"
         with fleet(precision=precision, metrics_port=port, **settings) as (server, node):
             rate(server, [classify(chance, 4) for _ in range(60)])
             show(f"{what}: slots with real tokens", fill(port), "%")
@@ -139,6 +140,8 @@ def large() -> None:
                 job = classifying("my " * words, ["bug"])
                 server.run([job] * (1 + 1280 // words))
             show(f"{what}: memory, with every length used", node.megabytes(), "MB")
+        if chosen == "fp32":
+            break
 
 
 def coreml_build() -> None:
