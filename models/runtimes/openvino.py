@@ -37,19 +37,22 @@ _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
 def ladder(family: ModelFamily, longest: int, width: int, precision: str) -> list[Bucket]:
-    """For each length a full batch and a single lane, and some sizes between.
+    """For each of LENGTHS a full batch and a single lane, and some sizes between.
 
     A narrow model needs large batches, or calls cost as much as their arithmetic. A wide one
     reaches the cores' matrix rate sooner, and small jobs wait for its batches.
     """
     tokens = 2048 if width < 256 else 1024 if width < 768 else 640
-    steps = FINE_LENGTHS if width >= 256 and precision == "fp32" else LENGTHS
-    lengths, fine = ({min(length, longest) for length in each} for each in (LENGTHS, steps))
-    scores = _MOST_SCORES[family]
-    full = {length: min(round(tokens / length), scores // length**2) for length in fine}
-    shapes = {*full.items(), *((length, 1) for length in lengths)}
+
+    def full(length: int) -> int:
+        return min(round(tokens / length), _MOST_SCORES[family] // length**2)
+
+    lengths = {min(length, longest) for length in LENGTHS}
+    shapes = {(length, lanes) for length in lengths for lanes in (1, full(length))}
     if width >= 256:
-        shapes |= {(length, -(-full[length] // 2)) for length in lengths}
+        shapes |= {(length, -(-full(length) // 2)) for length in lengths}
+        if precision == "fp32":
+            shapes |= {(length, full(length)) for length in FINE_LENGTHS if length <= longest}
     between = (size for size in (256, 512, 1024) if size < tokens)
     shapes |= {(length, size // length) for size in between for length in lengths & {64, 128, 256}}
     return [Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes)]
