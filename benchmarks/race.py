@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from benchmarks.rig import WORKER, Job, Node, Server, message, until
 from benchmarks.workloads import CACHE, WORKLOADS
 from models.cache import build_once
-from models.runtimes.openvino_ops import openvino
+from models.runtimes.openvino.ops import openvino
 from tasks.kind import sigmoid
 
 OURS, PLAIN = "Bucketline", "plain Celery"

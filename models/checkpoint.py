@@ -1,6 +1,5 @@
 """A checkpoint's files, and the refusal of any that the graphs do not implement."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Self
 from bucketline.errors import ModelUnavailable
 from config.names import ModelFamily
 from models.cache import content_digest
-from models.sources import local_folder, locate
+from models.sources import local_folder, open_files, read_json
 
 MAX_LENGTH = 512
 MANIFEST = "bucketline.json"  # marks a Core ML build
@@ -52,9 +51,12 @@ class Checkpoint:
     config: dict[str, Any]
     encoder: dict[str, Any]  # the transformer's own settings
     length: int  # the longest row
+    digest: str
 
     @classmethod
-    def open(cls, source: str, family: ModelFamily | None = None) -> Self:
+    def open(
+        cls, source: str, family: ModelFamily | None = None, cache_dir: Path | None = None
+    ) -> Self:
         """Find or download a checkpoint. Without `family`, its files tell which it is."""
         local = local_folder(source)
         if local and not (local / "model.safetensors").exists() and any(local.glob("*.mlpackage")):
@@ -62,7 +64,19 @@ class Checkpoint:
                 "it holds Core ML packages, which only the coreml runtime can use"
             )
         required = (*_COMMON, _ENCODER_CONFIG) if family == "classifier" else _COMMON
-        folder = locate(source, required, (_ENCODER_CONFIG, "tokenizer_config.json"))
+        if cache_dir is None:
+            from config.settings import load_settings
+
+            cache_dir = load_settings().cache_dir
+        files = open_files(source, cache_dir)
+        folder = files.folder
+        small = ["config.json", *filter(files.has, (_ENCODER_CONFIG, "tokenizer_config.json"))]
+        files.fetch([*small, *required[len(_COMMON) :]])
+
+        def digest() -> str:
+            files.fetch(_COMMON)
+            return content_digest(folder / name for name in (*small, *_COMMON))
+
         config = read_json(folder / "config.json")
         if family is None:
             family = "classifier" if (folder / _ENCODER_CONFIG).exists() else "reranker"
@@ -75,7 +89,7 @@ class Checkpoint:
             }
             _require(config, _GLINER2)
             _require(encoder, _DEBERTA | sizes)
-            return cls(source, family, folder, config, encoder, MAX_LENGTH)
+            return cls(source, family, folder, config, encoder, MAX_LENGTH, digest())
         _require(config, _BERT)
         _require({"num_labels": len(config.get("id2label", "0"))}, {"num_labels": (1, [1])})
         tokenizer_config = folder / "tokenizer_config.json"
@@ -83,21 +97,7 @@ class Checkpoint:
         _require(tokenizer, {"truncation_side": ("right", ["right"])})
         limits = config.get("max_position_embeddings"), tokenizer.get("model_max_length")
         length = int(min(MAX_LENGTH, *(limit or MAX_LENGTH for limit in limits)))
-        return cls(source, family, folder, config, config, length)
-
-    def digest(self, cache_dir: Path) -> str:
-        names = (*_COMMON, _ENCODER_CONFIG) if self.family == "classifier" else _COMMON
-        return content_digest([self.folder / name for name in names], cache_dir)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ModelUnavailable(f"{path.name} is not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelUnavailable(f"{path.name} is not a JSON object")
-    return content
+        return cls(source, family, folder, config, config, length, digest())
 
 
 def _require(config: Mapping[str, Any], rules: Mapping[str, tuple[Any, list[Any]]]) -> None:

@@ -4,13 +4,11 @@ Rounding moves a score most where the model is unsure, so the probes are made to
 answers with words missing, behind unrelated text, or to a neighbouring question.
 """
 
-import json
 import random
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -109,16 +107,14 @@ class Probes:
         exact = [Bucket(row.length, 8, row.length, fixed=False) for row in rows]
         return cls(rows, run_rows(reference_stream(graph), rows, exact))
 
-    def save(self, path: Path) -> None:
-        content = [
+    def as_json(self) -> list[Any]:
+        return [
             [array("i", row.tokens).tolist(), row.markers, row.second, logits.tolist()]
             for row, logits in zip(self.rows, self.logits, strict=True)
         ]
-        path.write_text(json.dumps(content))
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        content = json.loads(path.read_bytes())
+    def from_json(cls, content: list[Any]) -> Self:
         rows = [Row(array("i", ids).tobytes(), tuple(at), second) for ids, at, second, _ in content]
         return cls(rows, [np.array(logits, np.float32) for *_, logits in content])
 

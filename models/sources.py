@@ -1,12 +1,15 @@
-"""From a Hub id or a path to a folder on this machine."""
+"""From a Hub id or a path to a model's files on this machine."""
 
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from bucketline.errors import ModelUnavailable
 from config.names import DECIDE, TOY
+from models.cache import key
 
 TOY_CLASSIFIER = Path(__file__).parent / "toy" / "classifier"
 TOY_BANK = Path(__file__).parent / "toy" / "bank.json"
@@ -14,6 +17,34 @@ _PINNED = {DECIDE: "65624f1a0265b3f612bae66a2685a06b94a68a9d"}
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>\S+))?")
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+class HubUnreachable(OSError):
+    """The Hub did not serve a file, and may later. A definite refusal is `ModelUnavailable`."""
+
+
+class Files:
+    """A model's files, in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has(self, name: str) -> bool:
+        path = self.folder / name
+        return path.is_file() or path.is_symlink()  # a broken link is a loss, not an absence
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Make sure that these are in the folder."""
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise ModelUnavailable(f"it has no {', '.join(missing)}")
+
+
+def open_files(source: str, cache_dir: Path) -> Files:
+    if folder := local_folder(source):
+        return Files(folder)
+    from models.hub import HubFiles
+
+    return HubFiles(*_repo_and_revision(source), pin_path(source, cache_dir))
 
 
 def local_folder(source: str) -> Path | None:
@@ -26,26 +57,22 @@ def local_folder(source: str) -> Path | None:
     raise ModelUnavailable("there is no such folder, and it is not a Hub id like owner/name")
 
 
-def locate(source: str, required: Sequence[str], optional: Sequence[str] = ()) -> Path:
-    """The folder with a model's files. What was downloaded once is never looked up again."""
-    folder = local_folder(source) or _download(source, required, optional)
-    if missing := [name for name in required if not (folder / name).is_file()]:
-        raise ModelUnavailable(f"it has no {', '.join(missing)}")
-    return folder
+def pin_path(source: str, cache_dir: Path) -> Path:
+    """Where a node notes which commit it took for a Hub id."""
+    repo, revision = _repo_and_revision(source)
+    return cache_dir / "pins" / f"{repo.replace('/', '--')}-{key(revision)}.json"
 
 
-def _download(source: str, required: Sequence[str], optional: Sequence[str]) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
+def _repo_and_revision(source: str) -> tuple[str, str]:
     repo, _, revision = source.partition("@")
-    revision = revision or _PINNED.get(repo, "main")
-    cached = [try_to_load_from_cache(repo, name, revision=revision) for name in required]
-    if all(isinstance(path, str) for path in cached):
-        return Path(str(cached[0])).parent
-    from huggingface_hub import snapshot_download  # slow to import
+    return repo, revision or _PINNED.get(repo, "main")
 
+
+def read_json(path: Path, shape: type = dict) -> Any:
     try:
-        patterns = [*required, *optional]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        raise OSError(f"it is not a folder, and the Hub did not serve it: {error}") from None
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ModelUnavailable(f"{path.name} is not JSON: {error}") from None
+    if not isinstance(content, shape):
+        raise ModelUnavailable(f"{path.name} is not a JSON {'object' if shape is dict else 'list'}")
+    return content

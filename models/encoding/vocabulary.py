@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bucketline.errors import ModelUnavailable
-from models.checkpoint import read_json
 from models.rows import Tokens
+from models.sources import read_json
 
 _LONGEST_KEPT = 48
 _MOST_KEPT = 100_000

@@ -10,6 +10,7 @@ from models.rows import Batch, Bucket
 
 if TYPE_CHECKING:
     from config.settings import Settings
+    from models.checkpoint import Checkpoint
 
 # Runs a batch, and gives the logits of its rows end to end, as a float32 array.
 Stream = Callable[[Batch], Any]
@@ -44,6 +45,11 @@ class Request:
             coreml_memory_mb=settings.coreml_memory_mb,
             **rest,
         )
+
+    def checkpoint(self) -> "Checkpoint":
+        from models.checkpoint import Checkpoint
+
+        return Checkpoint.open(self.source, self.family, self.cache_dir)
 
 
 @dataclass(frozen=True)

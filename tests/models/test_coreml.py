@@ -12,6 +12,7 @@ pytest.importorskip("coremltools")
 
 from bucketline.errors import ModelUnavailable
 from config.names import DECIDE
+from models.cache import files_in
 from models.checkpoint import Checkpoint
 from models.runtimes import choose_runtime
 from models.runtimes.coreml import apple, published
@@ -69,9 +70,7 @@ def test_a_build_has_static_functions_that_share_fp16_weights(built):
     assert shapes["L128_B8"]["input_ids"] == (8, 128)
     assert len(shapes) == len(program.functions) == 7
     weights = (Checkpoint.open(TINYBERT).folder / "model.safetensors").stat().st_size / 2
-    assert (
-        sum(path.stat().st_size for path in apple.package_files(built / PACKAGE)) < 1.05 * weights
-    )
+    assert sum(path.stat().st_size for path in files_in(built / PACKAGE)) < 1.05 * weights
     operations = program.functions["L128_B8"].operations
     assert "scaled_dot_product_attention" not in {op.op_type for op in operations}
     assert min(op.epsilon.val for op in operations if op.op_type == "layer_norm") >= 1e-7
@@ -161,7 +160,7 @@ def test_a_package_with_senseless_answers_does_not_serve(scale, fault, mac, cach
 def test_a_build_that_strays_in_fp16_moves_to_fp32(monkeypatch, tmp_path):
     coreml_double.install(monkeypatch.setattr, fp16_error=0.5)
     source = shutil.copytree(Checkpoint.open(TINYBERT).folder, tmp_path / "checkpoint")
-    write_build(Checkpoint.open(str(source)), "fp16", tmp_path / "copied", tmp_path)
+    write_build(Checkpoint.open(str(source)), "fp16", tmp_path / "copied")
     local = Local(tmp_path / "copied", "reranker", tmp_path, "coreml", "auto")
     assert local.loaded.precision == "fp32"
     assert local.loaded.note.startswith("fp16 moves scores by")
@@ -176,7 +175,7 @@ def test_the_default_classifier_downloads_only_the_packages_it_needs(
 ):
     from huggingface_hub.utils import filter_repo_objects
 
-    files = [str(path.relative_to(packages)) for path in apple.package_files(packages)]
+    files = [str(path.relative_to(packages)) for path in files_in(packages)]
     listed = [*files, *(name.replace("fp16", "w8") for name in files), "README.md"]
 
     def snapshot(repo, revision, allow_patterns, local_dir):

@@ -13,7 +13,7 @@ from models.graphs import load_graph
 from models.probes import Probes, reference_stream, run_rows
 from models.rows import Batch, Bucket
 from models.runtimes.openvino import FINE_LENGTHS, LENGTHS, build_model
-from models.runtimes.openvino_ops import openvino
+from models.runtimes.openvino.ops import openvino
 from models.sources import TOY_CLASSIFIER
 from tests.support import oracles
 from tests.support.jobs import ANSWER, MINILM, QUERY, TINYBERT, classify, filler, rerank

@@ -6,7 +6,7 @@ from models.graphs import load_graph
 from models.probes import Probes, reference_stream, run_rows
 from models.rows import Bucket
 from models.runtimes.openvino import ladder
-from models.runtimes.openvino_ops import openvino
+from models.runtimes.openvino.ops import openvino
 from tests.support import oracles
 from tests.support.jobs import ANSWER, MINILM, TINYBERT, filler, rerank
 from tests.support.oracles import Local

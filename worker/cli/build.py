@@ -43,9 +43,7 @@ def build(
         checkpoint = Checkpoint.open(source)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
             folder = Path(scratch, "build")
-            write_build(
-                checkpoint, "fp16" if precision == "half" else "fp32", folder, settings.cache_dir
-            )
+            write_build(checkpoint, "fp16" if precision == "half" else "fp32", folder)
             folder.rename(out)
     except (ModelUnavailable, OSError) as error:
         raise BucketlineError(f"cannot build {source}: {error}") from None

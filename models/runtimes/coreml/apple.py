@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from bucketline.errors import ModelUnavailable
-from models.cache import build_once, content_digest, key
+from models.cache import build_once, content_digest, files_in, workspace
 from models.rows import Bucket
 from models.runtimes.base import Request
 
@@ -22,27 +22,30 @@ try:
 except ImportError:
     raise ModelUnavailable("coremltools is not installed; install the `coreml` extra") from None
 
-__all__ = ["Function", "ct", "package_files", "within_budget"]
+__all__ = ["Function", "compiled_folder", "ct", "within_budget"]
+_COMPILED = "model.mlmodelc"
 
 # Core ML lets go of a call's arrays on its own thread, without the GIL, and crashes if that frees
 # them. So inputs are copied into arrays that live as long as the process.
 _BUFFERS: dict[tuple[Path, str | None, int], dict[str, Any]] = {}
 
 
-def package_files(package: Path) -> list[Path]:
-    return sorted(path for path in package.rglob("*") if path.is_file())
+def compiled_folder(request: Request, package: Path) -> Path:
+    """Where this macOS's compiled copy of a package is kept, with the verdicts on it."""
+    digest = content_digest(files_in(package))
+    return workspace(request.cache_dir / "coreml", digest, digest, platform.mac_ver()[0])
 
 
 class Function:
     """One static shape of a package, compiled and loaded."""
 
     def __init__(self, request: Request, package: Path, name: str | None = None) -> None:
-        digest = content_digest(package_files(package), request.cache_dir)
-        # Core ML keeps its device code by path, so the path is stable and never written twice.
-        target = request.cache_dir / "coreml" / f"{key(digest, platform.mac_ver()[0])}.mlmodelc"
-        self._path = build_once(
-            target, lambda to: ct.models.utils.compile_model(str(package), str(to))
-        )
+        def write(folder: Path) -> None:
+            folder.mkdir()
+            ct.models.utils.compile_model(str(package), str(folder / _COMPILED))
+
+        # Core ML keeps its device code by path, so a path only ever holds one package.
+        self._path = build_once(compiled_folder(request, package) / "compiled", write) / _COMPILED
         self._name, self._units = name, ct.ComputeUnit[request.compute_units]
         self._model = ct.models.CompiledMLModel(str(self._path), self._units, function_name=name)
 
@@ -77,7 +80,7 @@ def within_budget(request: Request, wanted: Iterable[tuple[Bucket, Path]]) -> li
     left = megabytes * 2**20 if megabytes else psutil.virtual_memory().total // 2
     chosen: list[Bucket] = []
     for bucket, package in wanted:
-        left -= sum(path.stat().st_size for path in package_files(package))
+        left -= sum(path.stat().st_size for path in files_in(package))
         if left >= 0 or not chosen:
             chosen.append(bucket)
     return sorted(chosen)

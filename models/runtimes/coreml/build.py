@@ -8,11 +8,12 @@ from typing import Self
 
 from bucketline.errors import ModelUnavailable
 from config.names import ModelFamily
-from models.checkpoint import MANIFEST, Checkpoint, read_json
+from models.checkpoint import MANIFEST, Checkpoint
 from models.graphs import load_graph
 from models.probes import Probes
 from models.rows import Bucket
 from models.runtimes.coreml.mil_ops import save_package
+from models.sources import read_json
 
 FORMAT = 1
 PACKAGE = "model.mlpackage"
@@ -47,15 +48,15 @@ class Manifest:
         (folder / MANIFEST).write_text(json.dumps(content))
 
 
-def write_build(checkpoint: Checkpoint, precision: str, folder: Path, cache_dir: Path) -> None:
+def write_build(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     shapes = dict.fromkeys((min(length, checkpoint.length), lanes) for length, lanes in _SHAPES)
     slots = _SLOTS_PER_MARKER[checkpoint.family]
     buckets = [Bucket(length, lanes, -(-length // slots)) for length, lanes in shapes]
     graph = load_graph(checkpoint)
     folder.mkdir()
     shutil.copyfile(checkpoint.folder / "tokenizer.json", folder / "tokenizer.json")
-    Probes.compute(checkpoint, graph).save(folder / PROBES)
+    (folder / PROBES).write_text(json.dumps(Probes.compute(checkpoint, graph).as_json()))
     save_package(graph, buckets, precision, folder / PACKAGE)
     source = str(checkpoint.folder) if Path(checkpoint.source).is_dir() else checkpoint.source
-    digest = checkpoint.digest(cache_dir)
+    digest = checkpoint.digest
     Manifest(checkpoint.family, source, digest, precision, list(graph.inputs), buckets).save(folder)

@@ -1,13 +1,12 @@
 """Serving our own Core ML builds, each checked against its fp32 probes."""
 
-import json
 import math
 import platform
 from functools import partial
 from pathlib import Path
 
 from bucketline.errors import ModelUnavailable
-from models.cache import build_once, content_digest, key
+from models.cache import build_once, key, remember, workspace
 from models.checkpoint import MANIFEST, Checkpoint
 from models.graphs import code_digest
 from models.graphs.inputs import Layout
@@ -15,10 +14,10 @@ from models.graphs.ops import Array
 from models.probes import Probes
 from models.rows import Batch, Bucket
 from models.runtimes.base import Inspection, Loaded, Request
-from models.runtimes.coreml.apple import Function, ct, package_files, within_budget
+from models.runtimes.coreml.apple import Function, compiled_folder, ct, within_budget
 from models.runtimes.coreml.build import PACKAGE, PROBES, Manifest, write_build
 from models.runtimes.coreml.functions import FunctionRuntime
-from models.sources import local_folder
+from models.sources import local_folder, read_json
 
 
 class BuiltRuntime(FunctionRuntime):
@@ -26,7 +25,7 @@ class BuiltRuntime(FunctionRuntime):
         super().__init__(request)
         folder = local_folder(request.source)
         if folder is None or not (folder / MANIFEST).exists():
-            checkpoint = Checkpoint.open(request.source, request.family)
+            checkpoint = request.checkpoint()
             folder = self._build(checkpoint, "fp32" if request.precision == "fp32" else "fp16")
         self._open(folder)
         note = None
@@ -51,22 +50,21 @@ class BuiltRuntime(FunctionRuntime):
         return self._probes.inspect(partial(self._run, function), bucket, function.placement())
 
     def _build(self, checkpoint: Checkpoint, precision: str) -> Path:
-        cache_dir = self._request.cache_dir
-        name = key(
-            checkpoint.digest(cache_dir),
+        folder = workspace(
+            self._request.cache_dir / "coreml",
+            (checkpoint.source, checkpoint.length),
+            checkpoint.digest,
             checkpoint.length,
-            precision,
-            code_digest(),
+            code_digest("coreml"),
             ct.__version__,
         )
-        write = partial(write_build, checkpoint, precision, cache_dir=cache_dir)
-        return build_once(cache_dir / "coreml" / name, write)
+        return build_once(folder / precision, partial(write_build, checkpoint, precision))
 
     def _open(self, folder: Path) -> None:
         self._folder, self._manifest = folder, Manifest.load(folder)
         if self._manifest.family != self._request.family:
             raise ModelUnavailable(f"it is a {self._manifest.family}, not a {self._request.family}")
-        self._probes = Probes.load(folder / PROBES)
+        self._probes = Probes.from_json(read_json(folder / PROBES, list))
         wanted = [(bucket, folder / PACKAGE) for bucket in self._manifest.buckets]
         self._buckets = within_budget(self._request, wanted)
 
@@ -76,9 +74,9 @@ class BuiltRuntime(FunctionRuntime):
         copied = local_folder(request.source) == self._folder
         try:
             checkpoint = Checkpoint.open(
-                manifest.source if copied else request.source, request.family
+                manifest.source if copied else request.source, request.family, request.cache_dir
             )
-            if checkpoint.digest(request.cache_dir) != manifest.digest:
+            if checkpoint.digest != manifest.digest:
                 raise ModelUnavailable("it has changed since")
         except (ModelUnavailable, OSError) as error:
             raise ModelUnavailable(
@@ -89,25 +87,21 @@ class BuiltRuntime(FunctionRuntime):
 
     def _verdict_path(self) -> Path:
         request = self._request
-        digest = content_digest(package_files(self._folder / PACKAGE), request.cache_dir)
-        name = key(
-            digest, self._buckets, request.compute_units, platform.mac_ver(), platform.node()
-        )
-        return request.cache_dir / "coreml" / f"verdict-{name}.json"
+        name = key(self._buckets, request.compute_units, platform.mac_ver(), platform.node())
+        return compiled_folder(request, self._folder / PACKAGE) / f"verdict-{name}.json"
 
-    def _verdict(self) -> str | None:
+    def _verdict(self) -> str:
         """What is wrong with the open build on this node, if anything. Judged once."""
 
-        def judge(path: Path) -> None:
-            fault, widest = None, max(self._buckets)
+        def judge() -> str:
+            widest = max(self._buckets)
             for bucket in self._buckets:
                 probes = self._probes if bucket == widest else self._probes.for_bucket(bucket)
                 if fault := probes.fault(partial(self._run, self._load(bucket)), [bucket]):
-                    break
-            path.write_text(json.dumps(fault))
+                    return fault
+            return ""
 
-        verdict: str | None = json.loads(build_once(self._verdict_path(), judge).read_text())
-        return verdict
+        return str(remember(self._verdict_path(), judge))
 
     def _load(self, bucket: Bucket) -> Function:
         return Function(self._request, self._folder / PACKAGE, bucket.name)

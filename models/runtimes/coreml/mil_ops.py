@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from models.cache import files_in
 from models.graphs.ops import MASKED, Array, Graph
 from models.rows import Bucket
-from models.runtimes.coreml.apple import ct, package_files
+from models.runtimes.coreml.apple import ct
 
 mil = ct.converters.mil.mil
 mb = mil.Builder
@@ -44,7 +45,7 @@ def save_package(graph: Graph, buckets: Sequence[Bucket], precision: str, path: 
             skip_model_load=True,
             package_dir=str(path),
         )
-    for file in package_files(path):
+    for file in files_in(path):
         file.chmod(0o644)  # it writes one for its owner only, and nodes may run as another user
 
 

@@ -1,6 +1,7 @@
 """Serving the published Decide packages: one package a shape, one row a call."""
 
 import re
+import shutil
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,16 @@ import numpy as np
 
 from bucketline.errors import ModelUnavailable
 from bucketline.jobs import Head, Limits
-from models.cache import build_once, content_digest
+from models.cache import content_digest, damaged, files_in, locked, seal
 from models.encoding.schemas import SchemaEncoder
 from models.graphs.ops import Array
+from models.hub import hub_errors
 from models.probes import run_rows
 from models.rows import Batch, Bucket, Row
 from models.runtimes.base import Inspection, Loaded, Request
-from models.runtimes.coreml.apple import Function, package_files, within_budget
+from models.runtimes.coreml.apple import Function, within_budget
 from models.runtimes.coreml.functions import FunctionRuntime
+from models.sources import HubUnreachable
 
 REPO = "FluidInference/gliner2-5-decide-coreml"
 REVISION = "cd0d7b1ef32b10e1e3a5a73c9d9ac8411d819c5a"
@@ -55,20 +58,39 @@ def discover(names: Iterable[str]) -> list[Package]:
 def download(cache_dir: Path) -> Path:
     """The tokenizer, and for each length the fp16 package with the most marker slots."""
     folder = cache_dir / "coreml" / f"decide-{REVISION}"
+    if not damaged(folder):
+        return folder
+    with locked(folder):
+        if (folder / "complete").exists():  # how release 0.1.0 marked a whole download
+            (folder / "complete").unlink()
+            _seal(folder)
+        if lost := damaged(folder):
+            for name in lost:
+                (folder / name).unlink(missing_ok=True)
+            _fetch(folder)
+            _seal(folder)
+    return folder
 
-    def fetch(done: Path) -> None:
-        from huggingface_hub import list_repo_files, snapshot_download
 
+def _fetch(folder: Path) -> None:
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    with hub_errors(REPO):
         files = list_repo_files(REPO, revision=REVISION)
         packages = sorted(discover(file.split("/")[0] for file in files), key=lambda p: p.slots)
         widest = {package.length: package.name for package in packages}
-        patterns = ["tokenizer.json", *(f"{name}/*" for name in widest.values())]
+        kept = {"tokenizer.json", *widest.values()}
+        wanted = [file for file in files if file.split("/")[0] in kept]
         # `local_dir` gives real files. The Hub cache's symlinks do not compile.
-        snapshot_download(REPO, revision=REVISION, allow_patterns=patterns, local_dir=folder)
-        done.touch()
+        snapshot_download(REPO, revision=REVISION, allow_patterns=wanted, local_dir=folder)
+    # When the Hub stops answering, that call takes a partly filled folder for a whole one.
+    if missing := [name for name in wanted if not (folder / name).exists()]:
+        raise HubUnreachable(f"the Hub did not serve {missing[0]} of {REPO}")
 
-    build_once(folder / "complete", fetch)
-    return folder
+
+def _seal(folder: Path) -> None:
+    shutil.rmtree(folder / ".cache", ignore_errors=True)  # the library's notes, which it rewrites
+    seal(folder)
 
 
 class PublishedRuntime(FunctionRuntime):
@@ -93,7 +115,7 @@ class PublishedRuntime(FunctionRuntime):
         }
         self._encoder = SchemaEncoder(folder, widest.length)
         wanted = [(bucket, folder / package.name) for bucket, package in self._packages.items()]
-        digest = content_digest(package_files(folder / widest.name), request.cache_dir)
+        digest = content_digest([*files_in(folder / widest.name), folder / "tokenizer.json"])
         self.loaded = Loaded("coreml", "fp16", digest, folder, within_budget(request, wanted))
 
     def _require_sound(self, function: Function, bucket: Bucket) -> None:

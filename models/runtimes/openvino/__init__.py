@@ -4,7 +4,6 @@ One compiled model with dynamic shapes serves every bucket. Static ones are abou
 BERT, but each would hold its own copy of the weights and take its own time to compile.
 """
 
-import json
 import mmap
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -13,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from config.names import ModelFamily
-from models.cache import build_once, key
-from models.checkpoint import Checkpoint
+from models.cache import build_once, file_state, key, remember, workspace
 from models.graphs import code_digest, load_graph
 from models.graphs.inputs import Layout
 from models.graphs.ops import Array, Graph
 from models.rows import Batch, Bucket, smallest_batch
 from models.runtimes.base import Inspection, Loaded, Request, Stream
-from models.runtimes.openvino_fp32 import Fp32Ops
-from models.runtimes.openvino_ops import OpenVinoOps, op, openvino
+from models.runtimes.openvino.fp32 import Fp32Ops
+from models.runtimes.openvino.ops import OpenVinoOps, op, openvino
 
 if TYPE_CHECKING:
     from models.probes import Probes
@@ -67,12 +65,14 @@ def build_model(graph: Graph, precision: str) -> Any:
 class OpenVinoRuntime:
     def __init__(self, request: Request) -> None:
         self._request, self._core = request, openvino.Core()
-        self._checkpoint = checkpoint = Checkpoint.open(request.source, request.family)
-        digest = checkpoint.digest(request.cache_dir)
-        self._folder = (
-            request.cache_dir
-            / "openvino"
-            / key(digest, checkpoint.length, code_digest(), openvino.get_version())
+        self._checkpoint = checkpoint = request.checkpoint()
+        self._folder = workspace(
+            request.cache_dir / "openvino",
+            (checkpoint.source, checkpoint.length),
+            checkpoint.digest,
+            checkpoint.length,
+            code_digest("openvino"),
+            openvino.get_version(),
         )
         self._ladder = partial(
             ladder, checkpoint.family, checkpoint.length, checkpoint.encoder["hidden_size"]
@@ -82,7 +82,9 @@ class OpenVinoRuntime:
         self._compiled = self._compile(precision)
         self._graph.cache_clear()
         buckets = self._ladder(precision)
-        self.loaded = Loaded("openvino", precision, digest, checkpoint.folder, buckets, note)
+        self.loaded = Loaded(
+            "openvino", precision, checkpoint.digest, checkpoint.folder, buckets, note
+        )
 
     def stream(self) -> Stream:
         return _stream(self._compiled)
@@ -100,10 +102,10 @@ class OpenVinoRuntime:
     def _probes(self) -> "Probes":
         from models.probes import Probes
 
-        def write(path: Path) -> None:
-            Probes.compute(self._checkpoint, self._graph()).save(path)
+        def compute() -> list[Any]:
+            return Probes.compute(self._checkpoint, self._graph()).as_json()
 
-        return Probes.load(build_once(self._folder / "probes.json", write))
+        return Probes.from_json(remember(self._folder / "probes.json", compute))
 
     def _choose_precision(self) -> tuple[str, str | None]:
         if self._request.precision == "fp32":
@@ -115,12 +117,11 @@ class OpenVinoRuntime:
         if self._request.precision == "half":
             return half, None
 
-        def judge(path: Path) -> None:
-            fault = self._probes.fault(_stream(self._compile(half)), self._ladder(half))
-            path.write_text(json.dumps(fault))
+        def judge() -> str:
+            return self._probes.fault(_stream(self._compile(half)), self._ladder(half)) or ""
 
         cpu = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native)
-        fault = json.loads(build_once(self._folder / f"verdict-{cpu}.json", judge).read_text())
+        fault = remember(self._folder / f"verdict-{cpu}.json", judge)
         return ("fp32", f"{half} {fault}") if fault else (half, None)
 
     def _compile(self, precision: str) -> Any:
@@ -135,7 +136,7 @@ class OpenVinoRuntime:
             "ENABLE_CPU_PINNING": False,  # other models and the worker share these cores
         }
         folder = build_once(self._folder / precision, write)
-        mapped = _mapped(folder / "model.bin")
+        mapped = _mapped(folder / "model.bin", file_state(folder / "model.bin"))
         weights = openvino.Tensor(np.frombuffer(mapped, np.uint8), shared_memory=True)
         model = self._core.read_model((folder / "model.xml").read_bytes(), weights)
         compiled = self._core.compile_model(model, "CPU", options)
@@ -147,7 +148,7 @@ class OpenVinoRuntime:
 
 
 @cache
-def _mapped(path: Path) -> mmap.mmap:
+def _mapped(path: Path, state: object) -> mmap.mmap:
     """Kept for good, because a compiled model reads its weights without holding on to them."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

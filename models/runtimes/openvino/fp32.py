@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from models.graphs.ops import Array
-from models.runtimes.openvino_lookups import LookupOps
-from models.runtimes.openvino_ops import ints, op, scalar
+from models.runtimes.openvino.lookups import LookupOps
+from models.runtimes.openvino.ops import ints, op, scalar
 
 _BLOCKS = 4  # divides every length of a classifier's lanes
 _WIDE = 1024  # a narrower GELU is faster inside the product before it

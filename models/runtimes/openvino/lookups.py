@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from models.graphs.ops import Array
-from models.runtimes.openvino_ops import OpenVinoOps, ints, op, scalar
+from models.runtimes.openvino.ops import OpenVinoOps, ints, op, scalar
 
 _LARGEST_TABLE = 4_000_000  # numbers; each projection adds a table this large to the node's memory
 
