@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from models.batcher import Batcher, batches
 from models.rows import TOKEN_BYTES, Batch, Bucket, Row
 from models.runtimes.openvino import ladder
-from worker.stations.pace import Pace
+from worker.node.stations.pace import Pace
 
 LADDER = ladder("reranker", 512, 128, "fp32")
 FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]

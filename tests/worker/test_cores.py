@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from worker.cores import Cores, streams_and_threads
+from worker.node.cores import Cores, streams_and_threads
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-from worker.fleet import differences
+from worker.queue.fleet import differences
 
 
 def node(name, queue="celery", seed=0, **model):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bucketline.errors import JobTooLarge
 from bucketline.jobs import Limits
 from tests.support.messages import KWARGS, TASK, envelope
-from worker.messages import Message, Unreadable
+from worker.celery.messages import Message, Unreadable
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),

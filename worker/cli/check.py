@@ -10,7 +10,7 @@ from bucketline.errors import BucketlineError
 from config.names import TOY, Family, ModelFamily
 from config.settings import Settings, load_settings
 from worker.cli.terminal import plain
-from worker.health import redis_risks
+from worker.queue.checks import redis_risks
 
 _TIMED_SECONDS = 0.05
 _ROW = "  {:9} {:>7} {:>9}  {:10}  {}"  # each is printed when known: a large model takes minutes
@@ -76,7 +76,7 @@ def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, sou
     from models.runtimes.base import Request
     from tasks import KINDS
     from tasks.kind import ModelKind
-    from worker.cores import streams_and_threads
+    from worker.node.cores import streams_and_threads
 
     _, threads = streams_and_threads(runtime_name, settings.threads)
     runtime = load_runtime(Request.of(settings, source, family, threads=threads))

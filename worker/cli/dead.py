@@ -10,7 +10,7 @@ from bucketline.errors import BucketlineError, quoted
 from config.settings import load_settings
 from worker.cli.status import AsJson
 from worker.cli.terminal import say, show_table
-from worker.fleet import Fleet
+from worker.queue.fleet import Fleet
 
 app = typer.Typer(help="Messages kept because they could not be read or run.", no_args_is_help=True)
 Names = Annotated[list[str] | None, typer.Argument(help="Letters or job ids.")]

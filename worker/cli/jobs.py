@@ -18,7 +18,7 @@ from config.settings import load_settings
 from worker.cli.jobfile import JobFile
 from worker.cli.private import private_redis, private_worker
 from worker.cli.terminal import say
-from worker.fleet import Fleet
+from worker.queue.fleet import Fleet
 
 File = Annotated[
     Path,

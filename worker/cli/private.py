@@ -81,7 +81,7 @@ def private_worker(url: str) -> Iterator[subprocess.Popen[bytes]]:
     dropped = ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
     # Celery looks in the working folder first, where a service may have a `worker` of its own.
-    start = "import worker.celery as node; node.app.worker_main(['worker'])"
+    start = "import worker.celery.app as node; node.app.worker_main(['worker'])"
     with child(
         [sys.executable, "-P", "-c", start],
         env=environment

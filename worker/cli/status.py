@@ -7,7 +7,7 @@ import typer
 
 from config.settings import load_settings
 from worker.cli.terminal import plain, show_table
-from worker.fleet import Fleet
+from worker.queue.fleet import Fleet
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

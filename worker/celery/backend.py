@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.backends.redis import RedisBackend
 
-from worker import keys
+from worker.queue import keys
 
 
 class Backend(RedisBackend):  # type: ignore[misc]

@@ -22,8 +22,8 @@ from bucketline.address import Address
 from bucketline.errors import BucketlineError
 from config.settings import SettingsError
 from models.runtimes import choose_runtime
-from worker import metrics
-from worker.engine import Engine
+from worker.node import metrics
+from worker.node.engine import Engine
 
 log = structlog.get_logger()
 

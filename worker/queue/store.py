@@ -10,9 +10,9 @@ from typing import Any
 from bucketline.errors import BucketlineError
 from bucketline.wire import queue_lists
 from config.settings import Settings
-from worker import keys
-from worker.job import Job
-from worker.retry import Outages
+from worker.node.job import Job
+from worker.queue import keys
+from worker.queue.outages import Outages
 
 CLAIM_BYTES = 2**20
 

@@ -7,8 +7,8 @@ from typing import Any
 from models.sampler import Bank
 from tasks import KINDS
 from tasks.kind import BankKind
-from worker.job import Job
-from worker.stations.base import Context, Station
+from worker.node.job import Job
+from worker.node.stations.base import Context, Station
 
 
 class BankStation(Station):

@@ -11,10 +11,10 @@ from celery.app.trace import trace_task
 from celery.exceptions import TaskRevokedError
 from kombu.utils import json as kombu_json
 
-from worker.job import Job
-from worker.messages import Message
-from worker.outcomes import Outcome
-from worker.retry import Outages
+from worker.celery.messages import Message
+from worker.node.job import Job
+from worker.node.outcomes import Outcome
+from worker.queue.outages import Outages
 
 
 class Canvas:

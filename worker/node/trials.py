@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from worker.job import Job
+from worker.node.job import Job
 
 SUSPECT_DEATHS = 2
 MOST_STRIKES = 3

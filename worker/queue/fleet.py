@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from bucketline.wire import DEFAULT_QUEUE, PRIORITY_SEPARATOR, queue_lists
-from worker import keys
+from worker.queue import keys
 
 
 class Fleet:

@@ -59,7 +59,7 @@ class ModelProcess:
         ours, theirs = zip(*(socket.socketpair() for _ in range(request.streams + 1)), strict=True)
         descriptors = [end.fileno() for end in theirs]
         # A new interpreter: Core ML does not survive a fork. It must find this copy of the code.
-        root = str(Path(__file__).parents[1])
+        root = str(Path(__file__).parents[2])
         start = f"import sys; sys.path.append({root!r}); import models.host; models.host.main()"
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", start, *map(str, descriptors)],

@@ -11,7 +11,7 @@ from prometheus_client.exposition import ThreadingWSGIServer
 
 from config.settings import SettingsError
 from tasks import KINDS
-from worker.outcomes import Outcome
+from worker.node.outcomes import Outcome
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _MODEL = ("family", "model")

@@ -13,12 +13,12 @@ import structlog
 from bucketline.errors import ModelUnavailable
 from config.names import DEFAULT, TOY
 from config.settings import Settings
-from worker.events import Events
-from worker.job import HEAVY_BYTES, Job
-from worker.outbox import Outbox
-from worker.revocation import reason_to_stop
-from worker.threads import Threads
-from worker.trials import Trials
+from worker.celery.events import Events
+from worker.celery.revocation import reason_to_stop
+from worker.node.job import HEAVY_BYTES, Job
+from worker.node.outbox import Outbox
+from worker.node.threads import Threads
+from worker.node.trials import Trials
 
 T = TypeVar("T")
 _LOAD_PAUSES = (0, 0.5, 1)

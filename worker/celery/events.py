@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from worker.job import Job
-from worker.outcomes import Outcome
-from worker.retry import REDIS_TROUBLE
+from worker.node.job import Job
+from worker.node.outcomes import Outcome
+from worker.queue.outages import REDIS_TROUBLE
 
 _MOST_WAITING = 100_000  # events are a courtesy: older ones are dropped
 

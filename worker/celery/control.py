@@ -7,7 +7,7 @@ from typing import Any
 from celery.utils.functional import maybe_list
 from celery.worker.control import control_command, inspect_command, nok
 
-from worker.job import Job
+from worker.node.job import Job
 
 _STATES = {"running": "active", "waiting": "reserved", "scheduled": "scheduled", "done": "ready"}
 

@@ -9,16 +9,18 @@ from celery import Celery, signals
 from celery.utils.log import mlevel
 from celery.worker.consumer.mingle import Mingle
 
-import worker.control  # noqa: F401  (registers its commands)
+import worker.celery.control  # noqa: F401  (registers its commands)
 from bucketline.address import SOCKET_SECONDS, Address
 from config.logs import configure_logging
 from config.settings import Settings, SettingsError, load_settings
-from tasks.registration import register_tasks
-from worker.steps import EngineStep
+from worker.celery.registration import register_tasks
+from worker.celery.steps import EngineStep
 
 
 def create_app(settings: Settings) -> Any:
-    app = Celery("bucketline", backend="worker.backend:Backend", amqp="worker.steps:Messaging")
+    app = Celery(
+        "bucketline", backend="worker.celery.backend:Backend", amqp="worker.celery.steps:Messaging"
+    )
     app.bucketline_settings = settings
     app.conf.update(
         _broker(settings.address),

@@ -15,20 +15,20 @@ import structlog
 from pydantic_core import to_json
 
 from config.settings import Settings
-from worker.admission import Admission
-from worker.canvas import Canvas
-from worker.cores import Cores
-from worker.events import Events
-from worker.health import redis_risks
-from worker.intake import Intake
-from worker.outbox import MOST_UNSETTLED, Outbox
-from worker.revocation import reason_to_stop
-from worker.stations.base import Context
-from worker.stations.directory import Directory
-from worker.stations.pace import HELD_SECONDS
-from worker.store import Store
-from worker.threads import Threads
-from worker.trials import Trials
+from worker.celery.canvas import Canvas
+from worker.celery.events import Events
+from worker.celery.revocation import reason_to_stop
+from worker.node.cores import Cores
+from worker.node.directory import Directory
+from worker.node.intake import Intake
+from worker.node.lifecycle import Admission
+from worker.node.outbox import MOST_UNSETTLED, Outbox
+from worker.node.stations.base import Context
+from worker.node.stations.pace import HELD_SECONDS
+from worker.node.threads import Threads
+from worker.node.trials import Trials
+from worker.queue.checks import redis_risks
+from worker.queue.store import Store
 
 _TICK = 0.2
 log = structlog.get_logger()

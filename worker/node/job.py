@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bucketline.wire import PRIORITY_SEPARATOR
-from worker.messages import Message
+from worker.celery.messages import Message
 
 # Larger jobs are encoded on another thread, so that small ones pass them.
 HEAVY_BYTES = 100_000

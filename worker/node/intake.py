@@ -10,8 +10,8 @@ from typing import Any
 from bucketline.address import SOCKET_SECONDS, Address
 from bucketline.wire import queue_lists
 from tasks import KINDS
-from worker.admission import Admission
-from worker.store import CLAIM_BYTES, Store
+from worker.node.lifecycle import Admission
+from worker.queue.store import CLAIM_BYTES, Store
 
 _FEWEST, _MOST = 2, 256
 _QUICK, _SIFT_EVERY = 0.05, 0.1

@@ -5,12 +5,12 @@ from functools import partial
 
 import structlog
 
-from worker.canvas import Canvas
-from worker.job import Job
-from worker.messages import Unreadable
-from worker.outcomes import Outcome
-from worker.stations.base import Context, Station
-from worker.threads import Threads
+from worker.celery.canvas import Canvas
+from worker.celery.messages import Unreadable
+from worker.node.job import Job
+from worker.node.outcomes import Outcome
+from worker.node.stations.base import Context, Station
+from worker.node.threads import Threads
 
 log = structlog.get_logger()
 

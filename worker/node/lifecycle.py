@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Container
 
 from bucketline.errors import InferenceFailed, JobTooLarge, quoted
 from tasks import KINDS
-from worker import metrics
-from worker.job import Job
-from worker.messages import Unreadable
-from worker.outcomes import Outcome
-from worker.stations.base import Context
-from worker.stations.directory import Directory
-from worker.store import Store
-from worker.trials import MOST_STRIKES, SUSPECT_DEATHS
+from worker.celery.messages import Unreadable
+from worker.node import metrics
+from worker.node.directory import Directory
+from worker.node.job import Job
+from worker.node.outcomes import Outcome
+from worker.node.stations.base import Context
+from worker.node.trials import MOST_STRIKES, SUSPECT_DEATHS
+from worker.queue.store import Store
 
 _SLICE = 0.001  # how long to work before the models' answers are looked at
 _MOST_DUE = 256

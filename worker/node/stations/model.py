@@ -15,12 +15,12 @@ from models.rows import Batch
 from models.runtimes.base import Loaded, Request
 from tasks import KINDS
 from tasks.kind import ModelKind, Plan
-from worker import metrics
-from worker.cores import Cores
-from worker.job import Job
-from worker.process import ModelFault, ModelProcess
-from worker.stations.base import Context, Station
-from worker.stations.pace import Pace
+from worker.node import metrics
+from worker.node.cores import Cores
+from worker.node.job import Job
+from worker.node.process import ModelFault, ModelProcess
+from worker.node.stations.base import Context, Station
+from worker.node.stations.pace import Pace
 
 MOST_FAULTS = 3
 log = structlog.get_logger()

@@ -7,8 +7,8 @@ from celery.exceptions import TaskRevokedError
 from pydantic_core import to_json
 
 from bucketline.errors import InvalidJob
-from worker.job import Job
-from worker.messages import Message
+from worker.celery.messages import Message
+from worker.node.job import Job
 
 
 class Outcome(NamedTuple):

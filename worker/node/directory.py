@@ -6,13 +6,13 @@ from bucketline.errors import InvalidJob, ModelUnavailable, quoted
 from config.names import DEFAULT, FAMILIES, TOY, Family
 from tasks import KINDS
 from tasks.kind import ModelKind
-from worker.canvas import Canvas
-from worker.cores import Cores
-from worker.job import Job
-from worker.stations.bank import BankStation
-from worker.stations.base import Context, Station
-from worker.stations.foreign import ForeignStation
-from worker.stations.model import ModelStation
+from worker.celery.canvas import Canvas
+from worker.node.cores import Cores
+from worker.node.job import Job
+from worker.node.stations.bank import BankStation
+from worker.node.stations.base import Context, Station
+from worker.node.stations.guest import ForeignStation
+from worker.node.stations.model import ModelStation
 
 
 class Directory:

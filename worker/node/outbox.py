@@ -13,14 +13,14 @@ from celery.worker import state
 
 from bucketline.errors import BucketlineError, InferenceFailed
 from tasks import KINDS
-from worker import metrics
-from worker.canvas import Canvas
-from worker.events import Events
-from worker.job import Job
-from worker.messages import Unreadable
-from worker.outcomes import Outcome
-from worker.store import Store
-from worker.threads import Threads
+from worker.celery.canvas import Canvas
+from worker.celery.events import Events
+from worker.celery.messages import Unreadable
+from worker.node import metrics
+from worker.node.job import Job
+from worker.node.outcomes import Outcome
+from worker.node.threads import Threads
+from worker.queue.store import Store
 
 MOST_UNSETTLED = 2048  # past this, the node claims no more
 _MOST_AT_ONCE = 512

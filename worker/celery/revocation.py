@@ -6,7 +6,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
-from worker.job import Job
+from worker.node.job import Job
 
 
 def reason_to_stop(job: Job) -> Exception | None:
