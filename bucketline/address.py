@@ -12,8 +12,12 @@ from redis.backoff import ExponentialBackoff, NoBackoff
 
 DEFAULT_URL = "redis://localhost:6379/0"
 SOCKET_SECONDS = 5.0
-# One retry covers a pooled connection that went stale. Callers own longer waits.
-_ONCE: tuple[Any, ...] = (NoBackoff(), 1, (redis.ConnectionError,))
+# After a failover, an address leads to the new primary, and its old connections to a replica.
+NOT_PRIMARY = (redis.ReadOnlyError, redis.exceptions.MasterDownError)
+RECONNECT = (redis.ConnectionError, redis.TimeoutError, *NOT_PRIMARY)
+# One retry, on a new connection, covers a pooled one that went stale. Callers own longer waits.
+_ONCE: tuple[Any, ...] = (NoBackoff(), 1, (redis.ConnectionError, *NOT_PRIMARY))
+_FOR_EVER: tuple[Any, ...] = (ExponentialBackoff(1, 0.01), -1, RECONNECT)
 _OPTIONS = {
     "redis": (),
     "rediss": ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"),
@@ -90,7 +94,7 @@ class Address:
 
     def connect(self, patient: bool = False) -> redis.Redis:
         """A `patient` client retries each command until Redis answers."""
-        retry = redis.retry.Retry(*((ExponentialBackoff(1, 0.01), -1) if patient else _ONCE))
+        retry = redis.retry.Retry(*(_FOR_EVER if patient else _ONCE))
         client: redis.Redis = self._connect(redis, retry)
         return client
 

@@ -1,6 +1,7 @@
 """`Client` and `AsyncClient`. Each only drives the steps in `exchange`."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
@@ -12,7 +13,7 @@ import redis
 
 from bucketline import exchange
 from bucketline.address import DEFAULT_URL, Address
-from bucketline.exchange import Finished, Item, Options, Steps, Take
+from bucketline.exchange import Finished, Item, Options, Sent, Steps, Take
 from bucketline.jobs import Job, Limits
 from bucketline.methods import Methods
 from bucketline.results import Classification, Prompt, Ranking
@@ -32,6 +33,7 @@ class Handle(Generic[T]):
     task: str
     timeout: float | None
     _client: "Client" = field(repr=False)
+    _expires: float = field(default=math.inf, repr=False)
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the typed result. Raises the job's error, or `ResultTimeout`."""
@@ -41,7 +43,8 @@ class Handle(Generic[T]):
     def wait(self, timeout: float | None = None) -> Finished:
         """Wait for the job to end, however it does."""
         seconds = self.timeout if timeout is None else timeout
-        return next(self._client._drive(exchange.wait(self.id, self.task, seconds)))
+        steps = exchange.wait(Sent(self.id, self.task, self._expires), seconds)
+        return next(self._client._drive(steps))
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class AsyncHandle(Generic[T]):
     task: str
     timeout: float | None
     _client: "AsyncClient" = field(repr=False)
+    _expires: float = field(default=math.inf, repr=False)
 
     async def result(self, timeout: float | None = None) -> T:
         result: T = (await self.wait(timeout)).result()
@@ -59,9 +63,8 @@ class AsyncHandle(Generic[T]):
 
     async def wait(self, timeout: float | None = None) -> Finished:
         seconds = self.timeout if timeout is None else timeout
-        [finished] = [
-            each async for each in self._client._drive(exchange.wait(self.id, self.task, seconds))
-        ]
+        steps = exchange.wait(Sent(self.id, self.task, self._expires), seconds)
+        [finished] = [each async for each in self._client._drive(steps)]
         return finished
 
 
@@ -103,9 +106,9 @@ class Client(Methods[Classification, Ranking, Prompt, list[Prompt]]):
 
     def send(self, job: Job, **options: Unpack[Options]) -> Handle[Any]:
         options = self._defaults.under(options)
-        job_id, command = exchange.push_one(job, options, self._defaults.limits)
+        sent, command = exchange.push_one(job, options, self._defaults.limits)
         self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
-        return Handle(job_id, job.task_name, options["timeout"], self)
+        return Handle(sent.id, sent.task, options["timeout"], self, sent.expires)
 
     def stream(
         self,
@@ -178,9 +181,9 @@ class AsyncClient(
 
     async def send(self, job: Job, **options: Unpack[Options]) -> AsyncHandle[Any]:
         options = self._defaults.under(options)
-        job_id, command = exchange.push_one(job, options, self._defaults.limits)
+        sent, command = exchange.push_one(job, options, self._defaults.limits)
         await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
-        return AsyncHandle(job_id, job.task_name, options["timeout"], self)
+        return AsyncHandle(sent.id, sent.task, options["timeout"], self, sent.expires)
 
     def stream(
         self,

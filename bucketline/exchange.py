@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 import redis
 
 from bucketline import wire
-from bucketline.errors import BucketlineError, InvalidJob, ResultTimeout
+from bucketline.address import RECONNECT
+from bucketline.errors import BucketlineError, InvalidJob, JobRevoked, ResultTimeout
 from bucketline.jobs import Job, Limits, parse_line
 from bucketline.results import result_type
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Command = tuple[Any, ...]
 Item = Job | Mapping[str, Any] | BucketlineError
 _CHUNK = 256
+_DOUBT_SECONDS = 1.0
 
 # A job with a stored SUCCESS is not queued again. Any other end is forgotten, and retried.
 _PUSH_UNLESS_DONE = (
@@ -29,7 +31,8 @@ _PUSH_UNLESS_DONE = (
     + """
 for i = 1, #ARGV do
   if status(redis.call('GET', KEYS[i + 1])) ~= 'SUCCESS' then
-    redis.call('LPUSH', KEYS[1], ARGV[i])
+    local pushed = redis.pcall('LPUSH', KEYS[1], ARGV[i])
+    if type(pushed) == 'table' then return pushed end
     redis.call('DEL', KEYS[i + 1])
   end
 end
@@ -73,9 +76,11 @@ class Finished:
 Steps = Generator[Command | float | Take | Finished, Any, T]
 
 
-class _Sent(NamedTuple):
+class Sent(NamedTuple):
     id: str
     task: str
+    expires: float  # on the wall clock
+    message: bytes = b""
 
 
 def resume(steps: Steps[None], reply: Any) -> Command | float | Take | Finished | None:
@@ -86,18 +91,20 @@ def resume(steps: Steps[None], reply: Any) -> Command | float | Take | Finished 
         return None
 
 
-def push_one(job: Job, options: Options, limits: Limits | None) -> tuple[str, Command]:
-    job_id, message = _prepare(job, options, limits)
-    return job_id, _push([(job_id, message)], options)
+def push_one(job: Job, options: Options, limits: Limits | None) -> tuple[Sent, Command]:
+    sent = _prepare(job, options, limits)
+    return sent, _push([sent], options)
 
 
-def wait(job_id: str, task: str, timeout: float | None) -> Steps[None]:
-    clock = _Clock(timeout, f"job {job_id}")
+def wait(job: Sent, timeout: float | None) -> Steps[None]:
+    clock = _Clock(timeout, f"job {job.id}")
     while True:
-        stored = yield from clock.insist(("GET", wire.RESULT_PREFIX + job_id))
-        if finished := _finished(_Sent(job_id, task), stored):
+        stored = yield from clock.insist(("GET", wire.RESULT_PREFIX + job.id))
+        if finished := _finished(job, stored):
             yield finished
             return
+        if clock.is_in_doubt():
+            yield from _leave_replica(job, clock)
         yield clock.pause()
 
 
@@ -107,25 +114,26 @@ def stream(
     """Keep up to `window` jobs in Redis, and hand over their ends in the order they came in."""
     if window < 1:
         raise ValueError("window must be at least 1")
-    _list_for(options)
+    key = _list_for(options)
     yield ("PING",)  # a wrong address fails now, and only a later outage is waited out
-    pending: deque[_Sent | Finished] = deque()
+    pending: deque[Sent | Finished] = deque()
     clock, more = _Clock(options["timeout"], "the next job of the stream"), True
+    unseen: Sent | None = None  # a job that was nowhere in Redis at the last look
     while more or pending:
         while more and window - len(pending) >= (size := min(_CHUNK, -(-window // 2))):
             items = yield Take(size)
-            more, messages = len(items) == size, []
+            more, fresh = len(items) == size, []
             for item in items:
                 try:
                     job = _as_job(item)
-                    messages.append(_prepare(job, options, limits))
-                    pending.append(_Sent(messages[-1][0], job.task_name))
+                    fresh.append(_prepare(job, options, limits))
+                    pending.append(fresh[-1])
                 except BucketlineError as error:
                     pending.append(Finished(None, None, error=error))
             clock.restart()
-            if messages:
-                yield from clock.insist(_push(messages, options))
-        asked = {n: job for n, job in enumerate(islice(pending, _CHUNK)) if isinstance(job, _Sent)}
+            if fresh:
+                yield from clock.insist(_push(fresh, options))
+        asked = {n: job for n, job in enumerate(islice(pending, _CHUNK)) if isinstance(job, Sent)}
         if asked:
             keys = [wire.RESULT_PREFIX + job.id for job in asked.values()]
             replies = yield from clock.insist(("MGET", *keys))
@@ -141,8 +149,33 @@ def stream(
             clock.restart()
         elif on_wait:
             on_wait()
+        if pending and isinstance(head := pending[0], Sent) and clock.is_in_doubt():
+            if (yield from _is_under_way(head, key, clock)):
+                unseen = None
+            elif head is not unseen:  # it may be on its way from the list to a node
+                unseen = head
+            else:  # its result has expired, or Redis has lost its data
+                unfinished = [job for job in pending if isinstance(job, Sent)]
+                for start in range(0, len(unfinished), _CHUNK):
+                    again = _push_unless_done(unfinished[start : start + _CHUNK], options)
+                    yield from clock.insist(again)
         if pending and handed < min(_CHUNK, window) // 2:
             yield max(clock.pause(), min(len(pending) * 2e-5, 0.005))
+
+
+def _is_under_way(job: Sent, key: str, clock: "_Clock") -> Steps[bool]:
+    yield from _leave_replica(job, clock)
+    if (yield from clock.ask(("LPOS", key, job.message, "RANK", -1), 0)) is not None:
+        return True
+    for index in (wire.RUNNING, wire.SCHEDULED_IDS):
+        if (yield from clock.ask(("HEXISTS", index, job.id), True)):
+            return True
+    return False
+
+
+def _leave_replica(job: Sent, clock: "_Clock") -> Steps[None]:
+    """A former primary goes on answering reads. GETEX counts as a write, and so reconnects."""
+    yield from clock.ask(("GETEX", wire.RESULT_PREFIX + job.id), None)
 
 
 class _Clock:
@@ -151,7 +184,21 @@ class _Clock:
         self.restart()
 
     def restart(self) -> None:
-        self._started = time.monotonic()
+        self._started, self._next_doubt = time.monotonic(), _DOUBT_SECONDS
+
+    def is_in_doubt(self) -> bool:
+        """True now and then during a long wait, and ever more seldom."""
+        waited = time.monotonic() - self._started
+        if is_due := waited > self._next_doubt:
+            self._next_doubt = waited + min(max(waited / 4, _DOUBT_SECONDS), 10)
+        return is_due
+
+    def ask(self, command: Command, if_refused: Any) -> Steps[Any]:
+        """For what a narrow ACL need not allow."""
+        try:
+            return (yield from self.insist(command))
+        except redis.ResponseError:
+            return if_refused
 
     def pause(self, cause: str = "Is a worker listening on its queue?") -> float:
         """Polling adds at most an eighth to the time waited, and asks little of Redis."""
@@ -167,7 +214,7 @@ class _Clock:
                 return (yield command)
             except redis.AuthenticationError:
                 raise
-            except (redis.ConnectionError, redis.TimeoutError) as error:
+            except RECONNECT as error:
                 yield self.pause(f"Redis does not answer: {error}")
 
 
@@ -177,7 +224,7 @@ def _as_job(item: Item) -> Job:
     return item if isinstance(item, Job) else parse_line(item)
 
 
-def _prepare(job: Job, options: Options, limits: Limits | None) -> tuple[str, bytes]:
+def _prepare(job: Job, options: Options, limits: Limits | None) -> Sent:
     arguments = job.__pydantic_serializer__.to_json(job, exclude_defaults=True)
     if (key := options.get("idempotency_key")) is None:
         job_id = str(uuid.uuid4())
@@ -195,7 +242,7 @@ def _prepare(job: Job, options: Options, limits: Limits | None) -> tuple[str, by
     if limits:
         job.check(limits)
         limits.require("max_message_bytes", len(message), "bytes in the message")
-    return job_id, message
+    return Sent(job_id, job.task_name, expires.timestamp() if expires else math.inf, message)
 
 
 def _list_for(options: Options) -> str:
@@ -207,17 +254,23 @@ def _list_for(options: Options) -> str:
     return wire.queue_lists(queue)[priority // 3]
 
 
-def _push(messages: Sequence[tuple[str, bytes]], options: Options) -> Command:
-    bodies = [message for _, message in messages]
+def _push(jobs: Sequence[Sent], options: Options) -> Command:
     if options.get("idempotency_key") is None:
-        return ("LPUSH", _list_for(options), *bodies)
-    keys = [_list_for(options), *(wire.RESULT_PREFIX + job_id for job_id, _ in messages)]
-    return ("EVAL", _PUSH_UNLESS_DONE, len(keys), *keys, *bodies)
+        return ("LPUSH", _list_for(options), *(job.message for job in jobs))
+    return _push_unless_done(jobs, options)
 
 
-def _finished(job: _Sent, stored: bytes | None) -> Finished | None:
+def _push_unless_done(jobs: Sequence[Sent], options: Options) -> Command:
+    keys = [_list_for(options), *(wire.RESULT_PREFIX + job.id for job in jobs)]
+    return ("EVAL", _PUSH_UNLESS_DONE, len(keys), *keys, *(job.message for job in jobs))
+
+
+def _finished(job: Sent, stored: bytes | None) -> Finished | None:
     if (state := wire.finished_state(stored)) is None:
         return None
     if state["status"] == "SUCCESS":
         return Finished(job.id, job.task, state["result"])
-    return Finished(job.id, job.task, error=wire.stored_error(state["result"]))
+    error = wire.stored_error(state["result"])
+    if isinstance(error, JobRevoked) and str(error) == "expired" and time.time() < job.expires:
+        return None  # that was another caller's copy, under the same idempotency key
+    return Finished(job.id, job.task, error=error)

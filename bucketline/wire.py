@@ -9,8 +9,11 @@ from pydantic_core import to_json
 
 from bucketline import errors
 
-DEFAULT_QUEUE = "celery"
+DEFAULT_QUEUE = "bucketline"
+CELERY_QUEUE = "celery"  # Celery's default, where other apps may have tasks
 RESULT_PREFIX = "celery-task-meta-"
+RUNNING = "bucketline:running"
+SCHEDULED_IDS = "bucketline:schedule:ids"
 PRIORITY_SEPARATOR = "\x06\x16"
 FINISHED = frozenset({"SUCCESS", "FAILURE", "REVOKED"})
 _ERRORS: dict[str, type[errors.BucketlineError]] = {

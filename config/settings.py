@@ -55,6 +55,7 @@ class Settings(Limits, BaseSettings):
     lease_seconds: Annotated[Seconds, Field(ge=1)] = 30
     batch_timeout_seconds: Seconds = 60
     load_timeout_seconds: Seconds = 3600
+    model_wait_seconds: Annotated[float, Field(ge=0, le=86_400)] = 600
     drain_seconds: Seconds = 10
     result_ttl_seconds: PositiveInt = 86_400
 

@@ -2,16 +2,17 @@
 
 import math
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from models.rows import Batch, Bucket, Row
 
 Owner = TypeVar("Owner")
+Key = TypeVar("Key")
 
 # A model call costs about as much as this many token slots, and a slot costs twice as much in a
 # lane of this length as in a very short one. Both are rough, and hold for small and large models.
@@ -20,6 +21,20 @@ DOUBLING_LENGTH = 1024
 _GOOD_ENOUGH = 0.98
 # Jobs below each of these numbers of tokens queue apart from larger ones.
 SIZE_CLASSES = (4096, 32_768, 262_144)
+
+
+class Line(Protocol):
+    """Where a job came from. Priority 0 is the most urgent."""
+
+    @property
+    def priority(self) -> int: ...
+
+
+class _OnlyLine(NamedTuple):
+    priority: int = 0
+
+
+_ONLY_LINE = _OnlyLine()
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +56,7 @@ class _Pool(Generic[Owner]):
         self.by_age: deque[Entry[Owner]] = deque()
         self.by_length: dict[int, deque[Entry[Owner]]] = {}
         self.lengths = 0  # bit n is set while a row of n tokens waits
-        self.tokens = self.served = 0
+        self.tokens = 0
 
     def add(self, entry: Entry[Owner]) -> None:
         self.by_age.append(entry)
@@ -56,7 +71,6 @@ class _Pool(Generic[Owner]):
             for entry in lane:
                 entry.taken = True
                 self.tokens -= entry.length
-                self.served += entry.length
                 peers = self.by_length[entry.length]
                 peers.popleft()
                 if not peers:
@@ -66,85 +80,137 @@ class _Pool(Generic[Owner]):
 
     def lanes(self, bucket: Bucket) -> Iterator[list[Entry[Owner]]]:
         """Lanes as they would be filled: the oldest row, then always the longest that fits."""
-        used: dict[int, int] = {}
-        lengths, length = self.lengths, self.by_age[0].length
+        used: dict[int, int] = {}  # how many rows of each length these lanes hold
+        unused = self.lengths
+        oldest: int | None = self.by_age[0].length
         for _ in range(bucket.lanes):
             lane: list[Entry[Owner]] = []
             room, markers, longest = bucket.length, bucket.markers, bucket.length
-            while length or (length := max((lengths & ((2 << longest) - 1)).bit_length() - 1, 0)):
+            while length := oldest or _longest_within(unused, longest):
+                oldest = None
                 peers, position = self.by_length[length], used.get(length, 0)
                 entry = peers[position]
                 if len(entry.row.markers) > markers:
-                    longest, length = length - 1, 0
+                    longest = length - 1
                     continue
                 used[length] = position + 1
                 if position + 1 == len(peers):
-                    lengths ^= 1 << length
+                    unused ^= 1 << length
                 lane.append(entry)
+                if not bucket.fixed:
+                    break
                 room, markers = room - length, markers - len(entry.row.markers)
-                longest, length = min(room, longest) if bucket.fixed else 0, 0
+                longest = min(room, longest)
             if not lane:
                 return
             yield lane
 
 
+def _longest_within(lengths: int, limit: int) -> int:
+    """The highest bit set in `lengths` that is not above `limit`, or 0."""
+    return ((lengths & ((2 << limit) - 1)) | 1).bit_length() - 1
+
+
+class _Turns(Generic[Key]):
+    """Shares a model equally, by tokens, between those that have rows waiting."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Key, int] = {}
+        self._served: dict[Key, int] = {}
+        self._level = 0  # what each would have been served by now, had it never been idle
+
+    def add(self, key: Key, tokens: int) -> None:
+        if key not in self.waiting:
+            # The idle save up no turns, but may run one small job ahead of the rest.
+            lead = tokens if tokens <= SIZE_CLASSES[0] else 0
+            self._served[key] = max(self._served.get(key, 0), self._level - lead)
+        self.waiting[key] = self.waiting.get(key, 0) + tokens
+
+    def next(self) -> Key:
+        return min(self.waiting, key=self._served.__getitem__)
+
+    def serve(self, key: Key, tokens: int) -> None:
+        self._level = max(self._level, self._served[key])
+        self._served[key] += tokens
+        self.remove(key, tokens)
+
+    def remove(self, key: Key, tokens: int) -> None:
+        self.waiting[key] -= tokens
+        if not self.waiting[key]:
+            del self.waiting[key]
+
+
 class Batcher(Generic[Owner]):
     """Rows wait here until the model is free.
 
-    A batch holds the oldest row, in the smallest bucket that fits it, unless waiting rows fill a
-    longer one so much better that it runs more tokens for the cost. Size classes take equal
-    turns, by tokens, so that a job waits only behind jobs of about its own size.
+    The most urgent lines go first. Lines of one priority take equal turns, by tokens, and so do the
+    size classes within a line, so that a job waits only behind jobs of about its own size. A batch
+    holds its class's oldest row, in the smallest bucket that fits it, unless waiting rows fill a
+    longer one so much better that it runs more tokens for the cost.
     """
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self.tokens = 0
         self._buckets = sorted(buckets)
         self._most_slots = max(bucket.length * bucket.lanes for bucket in buckets)
         self._options = lru_cache(512)(self._rank)
-        self._pools: list[_Pool[Owner]] = [_Pool() for _ in range(len(SIZE_CLASSES) + 1)]
-        self._served = 0  # the tokens that a class would have run by now, had it never been idle
-
-    @property
-    def tokens(self) -> int:
-        return sum([pool.tokens for pool in self._pools])
+        self._lines: dict[int, _Turns[Line]] = defaultdict(_Turns)  # by priority
+        self._classes: dict[Line, _Turns[int]] = defaultdict(_Turns)
+        self._pools: dict[tuple[Line, int], _Pool[Owner]] = defaultdict(_Pool)
 
     @property
     def modest_tokens(self) -> int:
         """Those of jobs in the two smallest size classes."""
-        return self._pools[0].tokens + self._pools[1].tokens
+        return sum([pool.tokens for (_, size), pool in self._pools.items() if size < 2])
 
-    def add(self, owner: Owner, rows: Iterable[Row]) -> int:
+    def tokens_of(self, line: Line) -> int:
+        return self._lines[line.priority].waiting.get(line, 0)
+
+    def next_line(self) -> Line:
+        """Whose rows the next batch holds. Needs `tokens` above 0."""
+        return self._lines[min(p for p, turns in self._lines.items() if turns.waiting)].next()
+
+    def add(self, owner: Owner, rows: Iterable[Row], line: Line = _ONLY_LINE) -> int:
         """Queue a job's rows, each of which must fit some bucket. Returns their tokens."""
         entries = [Entry(owner, index, row, row.length) for index, row in enumerate(rows)]
-        tokens = sum([entry.length for entry in entries])
-        pool = self._pools[bisect_left(SIZE_CLASSES, tokens)]
-        if not pool.by_age:
-            # An idle class saves up no turns. The smallest may run this one job ahead of the rest.
-            lead = tokens if pool is self._pools[0] else 0
-            pool.served = max(pool.served, self._served - lead)
-        for entry in entries:
-            pool.add(entry)
+        if tokens := sum([entry.length for entry in entries]):
+            size = bisect_left(SIZE_CLASSES, tokens)
+            self._lines[line.priority].add(line, tokens)
+            self._classes[line].add(size, tokens)
+            self.tokens += tokens
+            pool = self._pools[line, size]
+            for entry in entries:
+                pool.add(entry)
         return tokens
 
     def take(self, share: float = math.inf) -> tuple[Batch, list[Entry[Owner]]]:
         """The next batch, and its entries in the order of its rows. Needs `tokens` above 0.
 
-        Tokens past `share` count for nothing, since another stream would run them sooner.
+        Tokens past `share` count for nothing, as when another stream would run them sooner.
         """
-        pool = min((pool for pool in self._pools if pool.by_age), key=lambda pool: pool.served)
-        self._served = max(self._served, pool.served)
+        line = self.next_line()
+        size = self._classes[line].next()
+        pool = self._pools[line, size]
         bucket, lanes = self._plan(pool, int(min(share, pool.tokens, self._most_slots)))
         pool.remove(lanes)
         entries = [entry for lane in lanes for entry in lane]
+        tokens = sum([entry.length for entry in entries])
+        self._lines[line.priority].serve(line, tokens)
+        self._classes[line].serve(size, tokens)
+        self.tokens -= tokens
         return Batch(bucket, [[entry.row for entry in lane] for lane in lanes]), entries
 
     def drop(self, unwanted: Callable[[Owner], bool]) -> None:
         """Forget the rows of some jobs."""
-        for number, old in enumerate(self._pools):
-            pool = self._pools[number] = _Pool()
-            pool.served = old.served
+        for (line, size), old in list(self._pools.items()):
+            pool = self._pools[line, size] = _Pool()
             for entry in old.by_age:
                 if not entry.taken and not unwanted(entry.owner):
                     pool.add(entry)
+            if dropped := old.tokens - pool.tokens:
+                self._lines[line.priority].remove(line, dropped)
+                self._classes[line].remove(size, dropped)
+                self.tokens -= dropped
 
     def _plan(self, pool: _Pool[Owner], wanted: int) -> tuple[Bucket, Lanes[Owner]]:
         oldest = pool.by_age[0]

@@ -22,6 +22,7 @@ from models.protocol import Answer, LoadFailure, Preparing
 from models.rows import Batch, smallest_batch
 from models.runtimes import load_runtime
 from models.runtimes.base import Runtime, Stream
+from models.sources import HubUnreachable
 
 _WARM_UP_SECONDS = 0.4
 
@@ -73,8 +74,10 @@ def serve(runtime: Runtime, stream: Stream, connection: Connection) -> None:
 
 def _failure(error: Exception) -> LoadFailure:
     if isinstance(error, ModelUnavailable):
-        return LoadFailure(str(error), lasting=True)
-    return LoadFailure(traceback.format_exception_only(error)[-1].strip(), lasting=False)
+        return LoadFailure(str(error), "refused")
+    if isinstance(error, HubUnreachable):
+        return LoadFailure(str(error), "hub")
+    return LoadFailure(traceback.format_exception_only(error)[-1].strip(), "other")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """What a model process sends to its worker, besides `Loaded`."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Answer(NamedTuple):
@@ -19,4 +19,5 @@ class LoadFailure(NamedTuple):
     """The process's last message."""
 
     reason: str
-    lasting: bool  # the model is refused: another try would end the same way
+    # Another try would end the same way, may work when the Hub is back, or may just work.
+    cause: Literal["refused", "hub", "other"]

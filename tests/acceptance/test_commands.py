@@ -93,8 +93,8 @@ def test_submit_reuses_finished_work_until_the_fleet_changes(redis, start):
 
 def test_submit_says_when_no_worker_listens(redis):
     ended = bucketline("submit", "-", "--wait", 0.2, url=redis.url, stdin=lines(draw()))
-    assert (ended.returncode, ended.stdout, redis.client.llen("celery")) == (1, "", 0)
-    assert "no worker is listening on the queue celery" in ended.stderr
+    assert (ended.returncode, ended.stdout, redis.client.llen("bucketline")) == (1, "", 0)
+    assert "no worker is listening on the queue bucketline" in ended.stderr
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_status_shows_the_fleet_and_flags_differences(redis, start):
 
     found = until(status)
     assert (found["queues"], found["leased"], found["dead_letters"]) == (
-        {"celery": 0, "unheard": 2},
+        {"bucketline": 0, "celery": 0, "unheard": 2},
         0,
         0,
     )

@@ -97,18 +97,19 @@ def test_a_thousand_jobs_with_one_eta_outlive_their_node(redis, start):
     assert min(datetime.fromisoformat(state["date_done"]) for state in states) >= eta
 
 
-def test_sigterm_finishes_what_has_started_and_hands_back_the_rest(redis, start, faults):
+def test_sigterm_finishes_what_has_started_and_leaves_the_rest(redis, start, faults):
     node = start(env=faults.env, drain_seconds=60)
     [running] = redis.push([rerank(faults.gate)])
-    redis.client.lpush("celery", later := envelope("later", headers={"eta": "2999-01-01T00:00:00"}))
     faults.reached()
     children = node.children()
     node.process.terminate()
-    until(lambda: redis.client.lrange("celery", 0, -1) == [later])
+    until(lambda: node.events("node.draining"))
+    redis.client.lpush("celery", later := envelope("later"))
     faults.open()
     assert node.process.wait(60) == 0
     assert redis.state(running)["status"] == "SUCCESS"
     assert all(map(is_gone, children))
+    assert redis.client.lrange("celery", 0, -1) == [later]
     assert redis.client.keys("bucketline:[hln]*") == []
 
 

@@ -114,7 +114,7 @@ def test_ignore_result_stores_nothing(app, fleet):
     assert fleet.state(sent.id) is None
 
 
-def test_inspect_sees_a_held_job_and_revoke_ends_it(app, fleet):
+def test_inspect_sees_a_scheduled_job_and_revoke_ends_it(app, fleet):
     name = fleet.node.name
     inspect = app.control.inspect([name], timeout=5)
     until(inspect.ping)
@@ -123,10 +123,11 @@ def test_inspect_sees_a_held_job_and_revoke_ends_it(app, fleet):
     assert entry["request"]["id"] == sent.id
     assert inspect.query_task(sent.id)[name][sent.id][0] == "scheduled"
     assert "tasks.rerank" in inspect.registered()[name]
-    assert [queue["name"] for queue in inspect.active_queues()[name]] == ["celery"]
+    assert [queue["name"] for queue in inspect.active_queues()[name]] == ["bucketline", "celery"]
+    fleet.run([draw()])
     assert inspect.stats()[name]["total"]["tasks.sample_prompt"] > 0
     sent.revoke()
-    until(lambda: not fleet.leased())
+    until(lambda: not fleet.client.keys("bucketline:schedule*") and not fleet.leased())
     assert sent.state == "REVOKED"
 
 

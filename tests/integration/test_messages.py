@@ -2,34 +2,38 @@
 
 import uuid
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.rig import message, until
 from tests.support.jobs import draw, expected_draw, failure, rerank
-from tests.support.messages import KWARGS, READABLE, WITH_ID, WITHOUT_ID, envelope
+from tests.support.messages import KWARGS, READABLE, UNKNOWN, WITH_ID, WITHOUT_ID, envelope
 from tests.worker.test_messages import damaged
 
 
-def push(fleet, makers):
+def push(fleet, makers, queue):
     raws = {
         f"{name} {uuid.uuid4()}".replace(" ", "-").replace("'", "").replace(",", ""): make
         for name, make in makers.items()
     }
     raws = {job_id: make(job_id) for job_id, make in raws.items()}
-    fleet.client.lpush("celery", *raws.values())
+    fleet.client.lpush(queue, *raws.values())
     return raws
 
 
-def test_what_real_producers_send_is_answered(fleet):
-    for state in fleet.states(list(push(fleet, READABLE))):
+@pytest.mark.parametrize("queue", ["bucketline", "celery"])
+def test_what_real_producers_send_is_answered(fleet, queue):
+    for state in fleet.states(list(push(fleet, READABLE, queue))):
         assert state["result"] == expected_draw(KWARGS), state["task_id"]
 
 
-def test_what_cannot_be_read_is_kept_byte_for_byte(fleet):
+@pytest.mark.parametrize("queue", ["bucketline", "celery"])
+def test_what_cannot_be_read_is_kept_byte_for_byte(fleet, queue):
+    """On a shared queue too, unless it names another task."""
     fleet.client.delete("bucketline:dead", "bucketline:dead:why")
-    fleet.client.lpush("celery", *WITHOUT_ID.values())
-    raws = push(fleet, WITH_ID)
+    fleet.client.lpush(queue, *WITHOUT_ID.values())
+    raws = push(fleet, WITH_ID | (UNKNOWN if queue == "bucketline" else {}), queue)
     for state in fleet.states(list(raws)):
         assert failure(state).startswith("InvalidJob: "), state["task_id"]
     until(lambda: not fleet.leased())
@@ -42,9 +46,9 @@ def test_what_cannot_be_read_is_kept_byte_for_byte(fleet):
 @settings(max_examples=8)
 @given(st.lists(damaged, min_size=30, max_size=30))
 def test_no_generated_message_stops_the_worker_or_stays_leased(fleet, raws):
-    fleet.client.lpush("celery", *raws)
-    assert fleet.run([draw()])[0]["status"] == "SUCCESS"
-    until(lambda: not fleet.leased(), 20)
+    fleet.client.lpush("bucketline", *raws)
+    assert fleet.run([draw()], "bucketline")[0]["status"] == "SUCCESS"
+    until(lambda: not fleet.leased() and not fleet.client.llen("bucketline"), 20)
 
 
 def test_an_oversized_message_is_refused_without_being_read(redis, start):

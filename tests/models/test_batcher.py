@@ -8,7 +8,10 @@ from models.batcher import Batcher, batches
 from models.rows import TOKEN_BYTES, Batch, Bucket, Row
 from models.runtimes.openvino import ladder
 from worker.node.stations.pace import Pace
+from worker.queue.keys import lines
 
+LINE, _, _, BULK = lines("jobs")
+OTHER_QUEUE = lines("other")[0]
 LADDER = ladder("reranker", 512, 128, "fp32")
 FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]
 ONE_ROW_A_LANE = [
@@ -119,7 +122,7 @@ def test_idle_streams_share_a_job_that_one_batch_could_hold():
     batcher.add("job", [row(96)] * 7)
     rows = []
     for _ in range(2):
-        batch, entries = batcher.take(pace.share(batcher.tokens, now=0))
+        batch, entries = batcher.take(pace.share(LINE, batcher.tokens, now=0))
         pace.start(batch, 96 * len(entries), now=0)
         rows.append(len(entries))
     assert sorted(rows) == [3, 4]
@@ -130,9 +133,9 @@ def test_a_stream_takes_more_while_the_other_has_more_left():
     pace.start(batch, 600, now=0)
     pace.record(batch, seconds=1)
     pace.start(batch, 600, now=10)
-    assert [pace.share(800, now) for now in (10, 10.5, 12)] == [700, 550, 400]
+    assert [pace.share(LINE, 800, now) for now in (10, 10.5, 12)] == [700, 550, 400]
     pace.abandon()
-    assert pace.share(800, now=10) == 400
+    assert pace.share(LINE, 800, now=10) == 400
 
 
 def test_a_very_slow_model_has_full_batches_waiting_while_its_streams_run():

@@ -72,5 +72,5 @@ WITH_ID = {
     "bad eta": lambda i: envelope(i, headers={"eta": "tomorrow"}),
     "bad time limit": lambda i: envelope(i, headers={"timelimit": ["a", 1]}),
     "bad chain": lambda i: envelope(i, [[], KWARGS, {"chain": [3]}]),
-    "unknown task": lambda i: envelope(i, headers={"task": "tasks.nothing"}),
 }
+UNKNOWN = {"unknown task": lambda i: envelope(i, headers={"task": "tasks.nothing"})}

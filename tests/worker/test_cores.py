@@ -22,7 +22,7 @@ class Model:
 
 def in_flight(*models):
     cores = Cores("openvino", 4)
-    cores.customers = list(models)
+    cores.models = list(models)
     cores.dispatch()
     return [model.in_flight for model in models]
 

@@ -2,26 +2,40 @@
 
 import logging
 import sys
+from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote
 
 from celery import Celery, signals
 from celery.utils.log import mlevel
 from celery.worker.consumer.mingle import Mingle
+from kombu import Exchange, Queue
 
 import worker.celery.control  # noqa: F401  (registers its commands)
 from bucketline.address import SOCKET_SECONDS, Address
+from bucketline.wire import CELERY_QUEUE, DEFAULT_QUEUE
 from config.logs import configure_logging
 from config.settings import Settings, SettingsError, load_settings
+from worker.celery.canvas import route_task
+from worker.celery.courier import Writer
 from worker.celery.registration import register_tasks
 from worker.celery.steps import EngineStep
 
 
+class App(Celery):  # type: ignore[misc]
+    courier: Any = None  # a running node's
+
+    def producer_or_acquire(self, producer: Any = None) -> Any:
+        if self.courier is None:
+            return super().producer_or_acquire(producer)
+        return nullcontext(producer or self.courier)
+
+
 def create_app(settings: Settings) -> Any:
-    app = Celery(
+    app = App(
         "bucketline", backend="worker.celery.backend:Backend", amqp="worker.celery.steps:Messaging"
     )
-    app.bucketline_settings = settings
+    app.bucketline_settings, app.writer = settings, Writer.to(settings.address)
     app.conf.update(
         _broker(settings.address),
         accept_content=["json"],
@@ -30,6 +44,8 @@ def create_app(settings: Settings) -> Any:
         broker_channel_error_retry=True,
         result_expires=settings.result_ttl_seconds,
         result_backend_thread_safe=False,
+        task_queues=[Queue(name, Exchange(name), name) for name in (DEFAULT_QUEUE, CELERY_QUEUE)],
+        task_routes=[route_task],
         worker_pool="solo",  # no job passes through the pool, so it should start nothing
         worker_cancel_long_running_tasks_on_connection_loss=True,
         worker_detect_quorum_queues=False,

@@ -5,18 +5,22 @@ from functools import cached_property
 from typing import Any
 
 from celery.backends.redis import RedisBackend
+from redis import ResponseError
 
 from worker.queue import keys
+from worker.queue.store import Settlement
 
 
 class Backend(RedisBackend):  # type: ignore[misc]
-    @cached_property
+    @property
     def client(self) -> Any:
-        # Celery's chord code takes a dropped connection for a failed chord.
-        return self.app.bucketline_settings.address.connect(patient=True)
+        return self.app.writer
 
     def as_uri(self, include_password: bool = False) -> str:
         return str(self.app.bucketline_settings.address)
+
+    def on_task_call(self, producer: Any, task_id: str) -> None:
+        """Celery would subscribe to the result of all that a node sends. `get` does so itself."""
 
     def store_final(self, job_id: str, result: bytes) -> dict[str, Any] | None:
         """Store a result, unless SUCCESS stands there. Returns what stands there now."""
@@ -39,6 +43,10 @@ class Backend(RedisBackend):  # type: ignore[misc]
     def _settle(self) -> Any:
         return self.client.register_script(keys.script("settle"))
 
-    def _set_with_state(self, key: bytes, value: bytes | str, state: str = "") -> None:
-        job_id = key.removeprefix(self.task_keyprefix)
-        self._settle((), ["", self.expires, "", job_id, value, ""])
+    def _set_with_state(self, key: bytes, value: Any, state: str = "") -> None:
+        if not key.startswith(self.task_keyprefix):  # a group's
+            self.client.set(key, value, ex=self.expires)
+            return
+        result = Settlement(b"", key.removeprefix(self.task_keyprefix).decode(), value)
+        for _, cause in self._settle((), ["", self.expires, *result.arguments()]):
+            raise ResponseError(cause.decode(errors="replace"))

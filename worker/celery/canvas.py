@@ -1,82 +1,117 @@
-"""Where Celery's own machinery runs: chains, chords, callbacks, and tasks that are not ours."""
+"""Where Celery's own machinery runs: chains, chords, callbacks, and guest tasks."""
 
 import json
 import time
 import uuid
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 from celery.app.task import Context
 from celery.app.trace import trace_task
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import Ignore, TaskRevokedError
 from kombu.utils import json as kombu_json
 
+from tasks import KINDS
+from worker.celery.courier import collect
 from worker.celery.messages import Message
 from worker.node.job import Job
 from worker.node.outcomes import Outcome
 from worker.queue.outages import Outages
+from worker.queue.store import Settlement
+
+current_job: ContextVar[Job | None] = ContextVar("current_job", default=None)
+
+
+def route_task(name: str, *_: Any, **__: Any) -> dict[str, str] | None:
+    """A step of ours that names no queue does not leave our own for one that other apps read."""
+    job = current_job.get()
+    stays = job and not job.line.is_shared and name in KINDS
+    return {"queue": job.line.queue} if job and stays else None
 
 
 class Canvas:
-    """Its methods block, and run on threads."""
+    """All but `settlement` block, and run on threads."""
 
     def __init__(self, app: Any, hostname: str, outages: Outages) -> None:
         self._app, self._hostname, self._outlast = app, hostname, outages.outlast_blocking
+        self.tasks = frozenset(app.tasks)
+        for name in self.tasks - KINDS.keys():
+            app.tasks[name].run = _ending_once(app.tasks[name])
 
-    def follow(self, message: Message, outcome: Outcome) -> None:
+    def settlement(self, job: Job, outcome: Outcome) -> Settlement | None:
+        """A result with the messages that follow it, for one atomic step. None needs `follow`."""
+        canvas = job.message.canvas or {}
+        following = [*canvas.get("callbacks", ()), *canvas.get("chain", ())[-1:]]
+        is_plain = "chord" not in canvas and not any(each.get("subtask_type") for each in following)
+        if is_plain and outcome.status == "SUCCESS" and not outcome.stored:
+            # Whatever goes wrong here goes wrong in `follow` too, which deals with it.
+            with suppress(Exception), _working_on(job), collect() as sends:
+                steps, trail = self._next_steps(Context(self._request(job.message)))
+                for send in steps:
+                    send((outcome.value,))
+                return outcome.settlement(job, trail)._replace(sends=sends)
+        return None
+
+    def follow(self, job: Job, outcome: Outcome) -> None:
         """Store a job's outcome, then start what follows it.
 
         The job is acked only afterwards. If the node dies in between, the next delivery finds the
         result and starts the same tasks, under the same ids, with the same arguments.
         """
-        backend, request = self._app.backend, Context(self._request(message))
-        callbacks = [self._app.signature(each) for each in request.callbacks or ()]
-        children = [
-            callback.freeze(str(uuid.uuid5(uuid.NAMESPACE_OID, f"{message.id} {number}")))
-            for number, callback in enumerate(callbacks)
-        ]
-        if request.chain and (step := request.chain[-1].get("options", {}).get("task_id")):
-            children.append(self._app.AsyncResult(step))
-        trail = [child.as_tuple() for child in children] if outcome.status == "SUCCESS" else []
-        final = self._outlast(
-            partial(backend.store_final, message.id, outcome.result(message, trail))
-        )
+        backend, request = self._app.backend, Context(self._request(job.message))
+        steps, trail = self._next_steps(request)
+        result = outcome.result(job.message, trail if outcome.status == "SUCCESS" else [])
+        final = self._outlast(partial(backend.store_final, request.id, result))
         if final and final["status"] == "SUCCESS":
             outcome = Outcome("SUCCESS", final["result"])
-
-        if request.chord:
-            # Celery fails a chord whose callback it cannot send at once.
-            request.chord = self._app.signature(request.chord)
-            send = request.chord.delay
-            request.chord.delay = lambda results: self._outlast(partial(send, results))
-        if outcome.status == "SUCCESS":
-            lineage = {"parent_id": message.id, "root_id": request.root_id or message.id}
-            for callback in callbacks:
-                self._outlast(partial(callback.apply_async, (outcome.value,), **lineage))
-            if request.chain:
-                step, rest = self._app.signature(request.chain[-1]), request.chain[:-1]
-                self._outlast(partial(step.apply_async, (outcome.value,), chain=rest, **lineage))
-            value = outcome.value
-        else:
-            revoked = outcome.status == "REVOKED"
-            value = (
-                TaskRevokedError("revoked") if revoked else outcome.error_type(outcome.error_text)
-            )
-            fail_rest = partial(backend.fail_what_follows, request, value, outcome.status)
-            self._outlast(fail_rest)
-        if request.chord:
-            self._join_chord(request, outcome.status, value)
+        with _working_on(job):
+            if outcome.status == "SUCCESS":
+                value = outcome.value
+                for send in steps:
+                    self._outlast(partial(send, (value,)))
+            else:
+                revoked = outcome.status == "REVOKED" and outcome.stored
+                value = (
+                    TaskRevokedError("revoked")
+                    if revoked
+                    else outcome.error_type(outcome.error_text)
+                )
+                self._outlast(partial(backend.fail_what_follows, request, value, outcome.status))
+            if request.chord:
+                self._join_chord(request, outcome.status, value)
 
     def trace(self, job: Job) -> str:
-        """Run a task that is registered with Celery but is no job of ours. Returns its state."""
+        """Run a guest task. Returns its state."""
         message = job.message
         args, kwargs = _revived([message.args, message.kwargs])
-        request = self._request(message) | {
-            "delivery_info": {"exchange": "", "routing_key": job.queue}
+        delivery = {
+            "exchange": "",
+            "routing_key": job.line.queue,
+            "priority": 3 * job.line.priority,
         }
+        request = self._request(message) | {"delivery_info": delivery}
         task = self._app.tasks[message.task]
-        info = trace_task(task, message.id, args, kwargs, request, app=self._app).info
+        with _working_on(job):
+            info = trace_task(task, message.id, args, kwargs, request, app=self._app).info
         return "SUCCESS" if info is None else str(info.state)
+
+    def _next_steps(self, request: Any) -> tuple[list[Callable[..., Any]], list[Any]]:
+        """What sends each task that follows a success, and those tasks as a result lists them."""
+        lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
+        steps, children = [], []
+        for number, callback in enumerate(map(self._app.signature, request.callbacks or ())):
+            callback_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{request.id} {number}")
+            children.append(callback.freeze(str(callback_id)))
+            steps.append(partial(callback.apply_async, **lineage))
+        if request.chain:
+            step = self._app.signature(request.chain[-1])
+            steps.append(partial(step.apply_async, chain=request.chain[:-1], **lineage))
+            if step.id:
+                children.append(self._app.AsyncResult(step.id))
+        return list(steps), [child.as_tuple() for child in children]
 
     def _join_chord(self, request: Any, status: str, value: Any) -> None:
         """Celery counts each part once. But a node may die while it holds the right to send the
@@ -91,6 +126,31 @@ class Canvas:
     def _request(self, message: Message) -> dict[str, Any]:
         request: dict[str, Any] = _revived(message.headers | (message.canvas or {}))
         return request | {"hostname": self._hostname, "delivery_info": {}, "is_eager": False}
+
+
+@contextmanager
+def _working_on(job: Job) -> Iterator[None]:
+    token = current_job.set(job)
+    try:
+        yield
+    finally:
+        current_job.reset(token)
+
+
+def _ending_once(task: Any) -> Callable[..., Any]:
+    """A thread cannot be stopped. If its job has ended meanwhile, Celery must not end it again."""
+    run = task.run
+
+    @wraps(run)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        finally:
+            job = current_job.get()
+            if job and task.request.id == job.message.id and not job.take_ending():
+                raise Ignore
+
+    return guarded
 
 
 def _revived(value: Any) -> Any:

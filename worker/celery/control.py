@@ -7,18 +7,30 @@ from typing import Any
 from celery.utils.functional import maybe_list
 from celery.worker.control import control_command, inspect_command, nok
 
-from worker.node.job import Job
+from worker.node.job import Job, State
+from worker.queue.fleet import Fleet
 
-_STATES = {"running": "active", "waiting": "reserved", "scheduled": "scheduled", "done": "ready"}
+_STATES = {State.CLAIMED: "reserved", State.RUNNING: "active", State.SETTLING: "ready"}
 
 
 def _held(state: Any) -> list[Job]:
-    return list(state.consumer.controller.engine.store.held.copy().values())
+    held: list[Job] = state.consumer.controller.engine.held()
+    return held
+
+
+def _scheduled(state: Any) -> list[Job]:
+    """The soonest in Redis, on this node's queues."""
+    settings, jobs = state.app.bucketline_settings, []
+    with settings.address.connect() as client:
+        for line, due, raw in Fleet(client).soonest(list(state.app.amqp.queues.consume_from)):
+            jobs.append(Job(b"", line, len(raw), 0, State.SCHEDULED, due=due))
+            jobs[-1].message.read_ends(raw)
+    return jobs
 
 
 def _described(state: Any, job: Job) -> dict[str, Any]:
     """As Celery describes a request. Arguments are the producer's short summary of them."""
-    message = job.message
+    message, queue = job.message, job.line.queue
     return {
         "id": message.id,
         "name": message.task,
@@ -28,7 +40,7 @@ def _described(state: Any, job: Job) -> dict[str, Any]:
         "hostname": state.hostname,
         "time_start": time.time() - (time.monotonic() - job.started) if job.started else None,
         "acknowledged": False,
-        "delivery_info": {"exchange": "", "routing_key": job.queue, "redelivered": job.deaths > 0},
+        "delivery_info": {"exchange": "", "routing_key": queue, "redelivered": job.deaths > 0},
         "worker_pid": None,
     }
 
@@ -36,35 +48,37 @@ def _described(state: Any, job: Job) -> dict[str, Any]:
 @inspect_command(alias="dump_active")  # type: ignore[untyped-decorator]
 def active(state: Any, **_: Any) -> list[dict[str, Any]]:
     """List the jobs that have started."""
-    return [_described(state, job) for job in _held(state) if job.state == "running"]
+    return [_described(state, job) for job in _held(state) if job.state is State.RUNNING]
 
 
 @inspect_command(alias="dump_reserved")  # type: ignore[untyped-decorator]
 def reserved(state: Any, **_: Any) -> list[dict[str, Any]]:
-    """List the jobs that wait for a model."""
-    return [_described(state, job) for job in _held(state) if job.state == "waiting"]
+    """List the jobs that are about to start."""
+    return [_described(state, job) for job in _held(state) if job.state is State.CLAIMED]
 
 
 @inspect_command(alias="dump_schedule")  # type: ignore[untyped-decorator]
 def scheduled(state: Any, **_: Any) -> list[dict[str, Any]]:
-    """List the jobs that wait for their eta."""
+    """List the soonest jobs that wait for their eta."""
     return [
         {
-            "eta": datetime.fromtimestamp(eta, UTC).isoformat(),
+            "eta": datetime.fromtimestamp(job.due or 0, UTC).isoformat(),
             "priority": 6,
             "request": _described(state, job),
         }
-        for job in _held(state)
-        if job.state == "scheduled" and (eta := job.message.eta)
+        for job in _scheduled(state)
     ]
 
 
 @inspect_command(variadic="ids", signature="[id1 [id2 [... [idN]]]]")  # type: ignore[untyped-decorator]
 def query_task(state: Any, ids: Any, **_: Any) -> dict[str, Any]:
-    """Look up held jobs by id."""
+    """Look up held and scheduled jobs by id."""
     wanted = set(maybe_list(ids))
-    jobs = (job for job in _held(state) if job.message.id in wanted)
-    return {job.message.id: (_STATES[job.state], _described(state, job)) for job in jobs}
+    return {
+        job.message.id: (_STATES.get(job.state, job.state.value), _described(state, job))
+        for job in _scheduled(state) + _held(state)
+        if job.message.id in wanted
+    }
 
 
 @inspect_command()  # type: ignore[untyped-decorator]

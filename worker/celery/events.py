@@ -1,14 +1,18 @@
-"""Celery's task events, for Flower and `celery events`. They are sent from a thread."""
+"""Celery's task events and counts, for Flower, `celery events` and `celery inspect stats`."""
 
-import threading
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from celery.worker import state
+
+from tasks import KINDS
 from worker.node.job import Job
 from worker.node.outcomes import Outcome
+from worker.node.threads import Threads
 from worker.queue.outages import REDIS_TROUBLE
 
 _MOST_WAITING = 100_000  # events are a courtesy: older ones are dropped
@@ -19,9 +23,7 @@ class Events:
         self._app, self._hostname, self._wanted = app, hostname, wanted
         self._on = wanted()
         self._waiting: deque[tuple[str, dict[str, Any]]] = deque(maxlen=_MOST_WAITING)
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="events", daemon=True)
-        self._thread.start()
+        self._thread = Threads("events", 1)
 
     def received(self, job: Job) -> None:
         if self._on:
@@ -36,6 +38,9 @@ class Events:
             self._add("started", job)
 
     def finished(self, job: Job, outcome: Outcome, now: float) -> None:
+        if job.message.task in KINDS:
+            state.total_count[job.message.task] += 1
+            state.all_total_count[0] += 1
         if not self._on or not job.message.id:
             return
         if outcome.status == "SUCCESS":
@@ -47,22 +52,21 @@ class Events:
             error = f"{outcome.error_type.__name__}({outcome.error_text!r})"
             self._add("failed", job, exception=error, traceback=None)
 
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join(1)
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(0.1)
+            self._on = self._wanted()
+            await self.flush()
+
+    async def flush(self) -> None:
+        if self._waiting:
+            with suppress(*REDIS_TROUBLE):
+                await self._thread.run(self._send)
 
     def _add(self, what: str, job: Job, **fields: Any) -> None:
         self._waiting.append(
             (f"task-{what}", fields | {"uuid": job.message.id, "timestamp": time.time()})
         )
-
-    def _run(self) -> None:
-        while not self._closing.is_set() or self._waiting:
-            self._closing.wait(0.1)
-            self._on = self._wanted()
-            if self._waiting:
-                with suppress(*REDIS_TROUBLE):
-                    self._send()
 
     def _send(self) -> None:
         with self._app.pool.acquire(block=True) as connection:

@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from binascii import a2b_base64
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -40,6 +41,24 @@ class Message:
     eta: float | None = None
     expires: float | None = None
     time_limit: float | None = None
+    is_envelope: bool = False  # it is a message of some Celery app, if not one that we can read
+
+    @property
+    def mapped_task(self) -> str | None:
+        """The task that one of Celery's built-in tasks calls, or waits to send."""
+        given = (*self.args[:2], self.kwargs.get("task"), self.kwargs.get("callback"))
+        names = (each.get("task") for each in given if isinstance(each, dict))
+        found = next((name for name in names if isinstance(name, str)), None)
+        return found if self.task.startswith("celery.") else None
+
+    def is_foreign(self, tasks: Container[str]) -> bool:
+        """Whether it is for another app's worker. What no worker could read is not."""
+        if not self.task.startswith("celery."):
+            return self.task not in tasks if self.task else self.is_envelope
+        # Every app has these.
+        if not (self.args or self.kwargs):  # it is pickled, or cleans up that app's results
+            return True
+        return (self.mapped_task or self.task) not in tasks
 
     def read(self, raw: bytes, limits: Limits) -> None:
         """Raises `Unreadable`, or `JobTooLarge` for a compressed body that grows past the limit."""
@@ -78,12 +97,15 @@ class Message:
             if found := re.search(rb'"headers": ?\{[^{}]{0,4096}?"id": ?"([\w.:-]{1,200})"', raw):
                 self.id = found[1].decode()
             raise
+        self.is_envelope = isinstance(envelope.get("body"), str)
         self._read_headers(_typed(envelope.get("headers"), dict, "headers"))
         return envelope
 
     def _read_headers(self, headers: dict[str, Any]) -> None:
+        with suppress(Unreadable):  # whose message it is matters even if its id is bad
+            self.task = _name(headers, "task")
         self.id = _name(headers, "id")
-        self.task = _name(headers, "task")
+        _name(headers, "task")
         for key in ("group", "parent_id", "root_id"):
             _name(headers, key)
         self.headers = headers

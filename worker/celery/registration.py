@@ -7,19 +7,26 @@ as a function, as `map` and `chunks` do, and then send the job through the queue
 from functools import cache
 from typing import Any
 
-from bucketline.client import Client
+from bucketline import exchange
+from bucketline.client import Client, Handle
 from bucketline.wire import DEFAULT_QUEUE
 from tasks import KINDS
+from worker.celery.canvas import current_job
 
 
 def register_tasks(app: Any, redis_url: str) -> None:
-    client = cache(lambda: Client(redis_url, timeout=None, limits=None))
+    client = cache(lambda: Client(redis_url))
 
     def run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        job = KINDS[task.name].job.parse(args, kwargs)
-        caller = app.current_worker_task
-        queue = (caller.request.delivery_info or {}).get("routing_key") if caller else None
-        finished = client().send(job, queue=queue or DEFAULT_QUEUE).wait()
+        job, options = (
+            KINDS[task.name].job.parse(args, kwargs),
+            exchange.Options(queue=DEFAULT_QUEUE),
+        )
+        if caller := current_job.get():
+            options = {"queue": caller.line.queue, "priority": 3 * caller.line.priority}
+        sent, command = exchange.push_one(job, options, None)
+        app.writer.execute_command(*command)
+        finished = Handle[Any](sent.id, sent.task, None, client()).wait()
         if finished.error:
             raise finished.error
         return finished.json

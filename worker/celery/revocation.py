@@ -6,17 +6,17 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
-from worker.node.job import Job
+from worker.node.job import Job, State
 
 
-def reason_to_stop(job: Job) -> Exception | None:
+def reason_to_stop(job: Job, now: float) -> Exception | None:
     message = job.message
     if message.id in state.revoked or (state.revoked_stamps and _has_revoked_stamp(job)):
         return TaskRevokedError("revoked")  # type: ignore[no-any-return]
-    if not job.started:
+    if job.state is State.CLAIMED:
         if message.expires is not None and time.time() > message.expires:
             return TaskRevokedError("expired")  # type: ignore[no-any-return]
-    elif message.time_limit and time.monotonic() - job.started > message.time_limit:
+    elif message.time_limit and now - job.started > message.time_limit:
         return TimeLimitExceeded(message.time_limit)  # type: ignore[no-any-return]
     return None
 

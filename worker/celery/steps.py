@@ -9,6 +9,7 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,13 +18,18 @@ import structlog
 from celery import bootsteps, signals
 from celery.app.amqp import AMQP
 from celery.worker import state
+from redis import ResponseError
 
 from bucketline.address import Address
 from bucketline.errors import BucketlineError
 from config.settings import SettingsError
 from models.runtimes import choose_runtime
+from worker.celery.canvas import Canvas
+from worker.celery.courier import Courier
+from worker.celery.events import Events
 from worker.node import metrics
 from worker.node.engine import Engine
+from worker.queue.store import Store
 
 log = structlog.get_logger()
 
@@ -33,6 +39,12 @@ class IdleConsumer(kombu.Consumer):  # type: ignore[misc]
 
     def consume(self, no_ack: bool | None = None) -> None:
         """The engine does the consuming."""
+
+    def declare(self) -> None:
+        """The engine names a queue that Redis refuses. Here it would stop remote control."""
+        for queue in self.queues:
+            with suppress(ResponseError):
+                queue.declare()
 
 
 class Messaging(AMQP):  # type: ignore[misc]
@@ -61,10 +73,8 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         settings = self._settings
         self._loop = asyncio.new_event_loop()
-        engine = worker.engine = Engine(
-            worker.app, worker.hostname, settings, self._runtime, wants_events
-        )
-        self._engine = engine
+        engine = self._loop.run_until_complete(self._make_engine(worker, wants_events))
+        self._engine = worker.engine = engine
         if settings.metrics_port:
             checks = {"/health": engine.unhealthy, "/ready": engine.unready}
             try:
@@ -78,6 +88,21 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
         gc.set_threshold(20_000)  # jobs make many short-lived objects, and few cycles
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+
+    async def _make_engine(self, worker: Any, wants_events: Callable[[], bool]) -> Engine:
+        app, name, settings = worker.app, worker.hostname, self._settings
+        app.courier = Courier(app)
+        store = Store(settings, settings.address.connect_async())
+        return Engine(
+            name,
+            settings,
+            self._runtime,
+            # `-Q`, `add_consumer` and `cancel_consumer` all change Celery's list.
+            lambda: list(app.amqp.queues.consume_from),
+            store,
+            Canvas(app, name, store.outages),
+            Events(app, name, wants_events),
+        )
 
     def stop(self, worker: Any) -> None:
         self._stop(self._settings.drain_seconds, wait=True)
@@ -98,10 +123,10 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _run(self) -> None:
         try:
             self._loop.run_until_complete(self._engine.run())
-        except* BucketlineError as errors:
-            log.error("node.failed", reason=str(errors.exceptions[0]))
+        except BucketlineError as error:
+            log.error("node.failed", reason=str(error))
             state.should_stop = 1
-        except* BaseException:
+        except BaseException:
             log.exception("node.failed")
             state.should_stop = 1
 

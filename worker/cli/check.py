@@ -1,5 +1,6 @@
 """`bucketline check`."""
 
+import asyncio
 import time
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from bucketline.errors import BucketlineError
 from config.names import TOY, Family, ModelFamily
 from config.settings import Settings, load_settings
 from worker.cli.terminal import plain
-from worker.queue.checks import redis_risks
+from worker.queue.checks import examine
 
 _TIMED_SECONDS = 0.05
 _ROW = "  {:9} {:>7} {:>9}  {:10}  {}"  # each is printed when known: a large model takes minutes
@@ -21,13 +22,16 @@ def check(
         list[str] | None,
         typer.Argument(help="classifier, reranker, bank or a configured name. Default: all."),
     ] = None,
+    queue: Annotated[
+        list[str] | None, typer.Option(help="Also check a queue that no node has used.")
+    ] = None,
 ) -> None:
     """Check Redis, and each model and bank as this node would load it. Exits with 1 on a fault."""
     from models.runtimes import choose_runtime
 
     settings = load_settings()
     wanted = settings.named(names or ["all"], "check")
-    sound = _check_redis(settings)
+    sound = _check_redis(settings, queue or [])
     runtime = choose_runtime(settings.runtime)
     _tell(f"runtime: {runtime}")
     for family, name in wanted:
@@ -47,17 +51,15 @@ def _tell(line: str) -> None:
     print(plain(line), flush=True)
 
 
-def _check_redis(settings: Settings) -> bool:
+def _check_redis(settings: Settings, queues: list[str]) -> bool:
     _tell(f"redis: {settings.address}")
     try:
-        with settings.address.connect() as client:
-            client.eval("return 1", 0)
-            for risk in redis_risks(client):
-                _tell(f"  warning: {risk}")
-    except redis.RedisError as error:
-        _tell(f"  FAULT: {error}")
-        return False
-    return True
+        faults, risks = asyncio.run(examine(settings, queues))
+    except (redis.RedisError, BucketlineError) as error:
+        faults, risks = [str(error)], []
+    for line in [f"FAULT: {fault}" for fault in faults] + [f"warning: {risk}" for risk in risks]:
+        _tell(f"  {line}")
+    return not faults
 
 
 def _check_source(settings: Settings, runtime: str, family: Family, source: str) -> bool:

@@ -16,7 +16,7 @@ from bucketline.errors import BucketlineError
 from bucketline.wire import DEFAULT_QUEUE
 from config.settings import load_settings
 from worker.cli.jobfile import JobFile
-from worker.cli.private import private_redis, private_worker
+from worker.cli.private import private_fleet
 from worker.cli.terminal import say
 from worker.queue.fleet import Fleet
 
@@ -31,7 +31,7 @@ def run(file: File) -> None:
     load_settings()
     jobs = JobFile(file)
     last_words: deque[str] = deque(maxlen=1)
-    with private_redis() as url, private_worker(url) as worker:
+    with private_fleet() as (url, worker):
         relay = threading.Thread(target=_relay, args=(worker.stdout, last_words), daemon=True)
         relay.start()
 

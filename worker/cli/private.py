@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,15 @@ server = fakeredis.TcpFakeServer(("127.0.0.1", int(sys.argv[1])))
 server.daemon_threads = True
 server.serve_forever()
 """
+# Its input closes when this process ends, even by SIGKILL. The others are in its process group.
+_JANITOR = """
+import os, shutil, signal, sys
+sys.stdin.read()
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+os.killpg(0, signal.SIGKILL)
+"""
+# Celery looks in the working folder first, where a service may have a `worker` of its own.
+_WORKER = "from worker import app; app.worker_main(['worker'])"
 
 
 def free_port() -> int:
@@ -58,39 +67,47 @@ def child(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[b
 
 
 @contextmanager
-def private_redis() -> Iterator[str]:
-    """`redis-server` if it is installed, else fakeredis. Yields its URL."""
+def private_fleet() -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """Yields Redis's URL, and the worker, whose log is its `stdout`."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _JANITOR, folder],
+            stdin=subprocess.PIPE,
+            process_group=0,
+        )
+        stack.enter_context(janitor)
+        command, url = _redis_command(Path(folder))
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        server = stack.enter_context(child(command, cwd=folder, process_group=janitor.pid, **quiet))
+        wait_for_redis(url, server)
+        worker = child(
+            [sys.executable, "-P", "-c", _WORKER],
+            env=_worker_environment(url),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=janitor.pid,
+        )
+        yield url, stack.enter_context(worker)
+
+
+def _redis_command(folder: Path) -> tuple[list[str], str]:
+    """`redis-server` if it is installed, else fakeredis, with its URL."""
     port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        if server := shutil.which("redis-server") or shutil.which("valkey-server"):
-            password, settings = secrets.token_hex(16), Path(folder, "redis.conf")
-            settings.write_text(f'bind 127.0.0.1\nport {port}\nsave ""\nrequirepass {password}\n')
-            command, url = [server, str(settings)], f"redis://:{password}@127.0.0.1:{port}/0"
-        else:
-            command, url = fakeredis_command(port), f"redis://127.0.0.1:{port}/0"
-        with child(
-            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        ) as process:
-            wait_for_redis(url, process)
-            yield url
+    if server := shutil.which("redis-server") or shutil.which("valkey-server"):
+        password, settings = secrets.token_hex(16), folder / "redis.conf"
+        settings.write_text(f'bind 127.0.0.1\nport {port}\nsave ""\nrequirepass {password}\n')
+        return [server, str(settings)], f"redis://:{password}@127.0.0.1:{port}/0"
+    return fakeredis_command(port), f"redis://127.0.0.1:{port}/0"
 
 
-@contextmanager
-def private_worker(url: str) -> Iterator[subprocess.Popen[bytes]]:
-    """A worker with this process's settings, whose log is the process's `stdout`."""
+def _worker_environment(url: str) -> dict[str, str]:
+    """This process's settings. Somebody is watching and no other node will come: no job waits."""
     dropped = ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
-    environment = {name: value for name, value in os.environ.items() if name not in dropped}
-    # Celery looks in the working folder first, where a service may have a `worker` of its own.
-    start = "import worker.celery.app as node; node.app.worker_main(['worker'])"
-    with child(
-        [sys.executable, "-P", "-c", start],
-        env=environment
-        | {
-            "BUCKETLINE_REDIS_URL": url,
-            "BUCKETLINE_METRICS_PORT": "0",
-            "BUCKETLINE_LOG_LEVEL": "info",
-        },
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as process:
-        yield process
+    return {
+        "BUCKETLINE_MODEL_WAIT_SECONDS": "0",
+        **{name: value for name, value in os.environ.items() if name not in dropped},
+        "BUCKETLINE_REDIS_URL": url,
+        "BUCKETLINE_METRICS_PORT": "0",
+        "BUCKETLINE_LOG_LEVEL": "info",
+    }

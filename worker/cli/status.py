@@ -18,14 +18,17 @@ def status(
         list[str] | None, typer.Option(help="Also count a queue that no node has used.")
     ] = None,
 ) -> None:
-    """Show queue depths, leased jobs, dead letters and each node's models."""
+    """Show queue depths, scheduled and leased jobs, dead letters and each node's models."""
     found = Fleet(load_settings().address.connect()).status(queue or ())
     if as_json:
         print(json.dumps(found))
         return
     nodes = found["nodes"]
     show_table(("queue", "waiting"), found["queues"].items())
-    print(f"{found['leased']} leased, {found['dead_letters']} dead letters, {len(nodes)} nodes\n")
+    counts = (
+        f"{found[key]} {key.replace('_', ' ')}" for key in ("scheduled", "leased", "dead_letters")
+    )
+    print(*counts, f"{len(nodes)} nodes\n", sep=", ")
     if nodes:
         show_table(
             ("node", "state", "queues", "runtime", "seed", "leased", "jobs/s"),

@@ -15,7 +15,7 @@ def streams_and_threads(runtime: str, threads: int | None) -> tuple[int, int]:
     return (1 if runtime == "coreml" else threads // each), threads
 
 
-class Customer(Protocol):
+class Model(Protocol):
     @property
     def in_flight(self) -> int: ...
 
@@ -31,8 +31,11 @@ class Cores:
 
     def __init__(self, runtime: str, threads: int | None) -> None:
         self.streams, self.threads = streams_and_threads(runtime, threads)
-        self.customers: list[Customer] = []
+        self.models: list[Model] = []
         self._due = False
+
+    def is_busy(self) -> bool:
+        return any(model.in_flight for model in self.models)
 
     def dispatch_soon(self) -> None:
         """After the jobs that arrived together have all been added."""
@@ -42,14 +45,14 @@ class Cores:
 
     def dispatch(self) -> None:
         self._due = False
-        while hungry := [model for model in self.customers if model.has_rows()]:
+        while hungry := [model for model in self.models if model.has_rows()]:
             model = min(hungry, key=lambda model: model.in_flight)
-            running = sum(other.in_flight for other in self.customers)
+            running = sum(other.in_flight for other in self.models)
             # An idle model never waits for another's batch, which may take seconds.
             if running >= self.streams and model.in_flight:
                 has_node = running == model.in_flight
                 if not (has_node and running < 2 * self.streams and model.can_queue_ahead()):
                     return
             model.send_batch()
-            self.customers.remove(model)
-            self.customers.append(model)
+            self.models.remove(model)
+            self.models.append(model)

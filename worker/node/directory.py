@@ -1,29 +1,50 @@
-"""Which station a job goes to. A job picks among configured names, and nothing else."""
+"""Which station a job goes to, and what becomes of a job that has none.
 
-from collections.abc import Iterator
+A job picks among configured names, and nothing else.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 from bucketline.errors import InvalidJob, ModelUnavailable, quoted
-from config.names import DEFAULT, FAMILIES, TOY, Family
+from config.names import DEFAULT, FAMILIES, TOY
+from models.sampler import Bank
 from tasks import KINDS
 from tasks.kind import ModelKind
 from worker.celery.canvas import Canvas
+from worker.node.context import Context
 from worker.node.cores import Cores
-from worker.node.job import Job
 from worker.node.stations.bank import BankStation
-from worker.node.stations.base import Context, Station
-from worker.node.stations.guest import ForeignStation
+from worker.node.stations.base import Load, Station
+from worker.node.stations.guest import GuestStation
 from worker.node.stations.model import ModelStation
+from worker.queue.keys import Line
+from worker.queue.offers import Offers, Route
+
+_NO_LIMIT = 10**6
+_FAMILY_OF = {
+    task: kind.family if isinstance(kind, ModelKind) else "bank" for task, kind in KINDS.items()
+}
+
+
+class UnknownName(InvalidJob):
+    """No node has the model, bank or task. One may have it later, so the message is kept."""
+
+    dead_letter = True
 
 
 class Directory:
-    def __init__(self, context: Context, canvas: Canvas, cores: Cores) -> None:
-        settings = context.settings
-        self.foreign = ForeignStation(context, canvas)
-        self._named: dict[Family, dict[str, Station]] = {}
-        self.all: list[Station] = [self.foreign]
+    def __init__(self, context: Context, canvas: Canvas, cores: Cores, offers: Offers) -> None:
+        self._settings, self._offers = context.settings, offers
+        self.guests = sorted(canvas.tasks - KINDS.keys())
+        self._named: dict[str, Station] = {
+            f"task {task}": GuestStation(context, task, canvas) for task in self.guests
+        }
+        self._families: dict[str, list[Station]] = {}
         for family in FAMILIES:
+            sources = self._settings.sources(family)
             by_source: dict[str, Station] = {}  # two names for one source share its process
-            for name, source in settings.sources(family).items():
+            for name, source in sources.items():
                 if source in by_source:
                     continue
                 if family == "bank":
@@ -31,40 +52,96 @@ class Directory:
                     by_source[source].preloaded = name != TOY  # so that its digest is reported
                 else:
                     by_source[source] = ModelStation(context, family, name, source, cores)
-            sources = settings.sources(family)
-            self._named[family] = by_source | {name: by_source[sources[name]] for name in sources}
-            self.all += by_source.values()
-        self.awaited = [self._named[family][name] for family, name in settings.preloaded()]
+            by_name = by_source | {name: by_source[source] for name, source in sources.items()}
+            self._named |= {f"{family} {name}": station for name, station in by_name.items()}
+            self._families[family] = list(by_source.values())
+        self.all = list(dict.fromkeys(self._named.values()))
+        self.awaited = [self._named[" ".join(each)] for each in self._settings.preloaded()]
         for station in self.awaited:
             station.preloaded = True
-        self._settings = settings
 
-    def station_for(self, job: Job) -> Station:
-        kind = KINDS.get(job.message.task)
+    def route(self, task: str, arguments: Any) -> Route:
+        kind = KINDS.get(task)
         if kind is None:
-            return self.foreign
+            return (f"task {task}",)
         if isinstance(kind, ModelKind):
-            return self._find(kind.family, job.arguments.model, "model")
-        stations = list(map(self._bank, kind.banks(job.arguments)))
-        return stations[0] if stations else self._bank(TOY)  # no draws need no bank
+            return (f"{kind.family} {_or_default(arguments.model)}",)
+        names = kind.banks(arguments) or {TOY}  # no draws need no bank
+        return tuple(sorted([f"bank {_or_default(name)}" for name in names]))
 
-    def reports(self) -> Iterator[dict[str, object]]:
-        for family, stations in self._named.items():
-            for name in self._settings.sources(family):
-                station = stations[name]
-                if name != TOY or station.source != TOY:  # the toys are the same everywhere
-                    yield station.report() | {"name": name}
+    def tasks_of(self, route: Route) -> list[str]:
+        family, _, name = route[0].partition(" ")
+        return [task for task in KINDS if _FAMILY_OF[task] == family] or [name]
 
-    def _bank(self, name: str | None) -> Station:
-        if name is None and DEFAULT not in self._named["bank"]:
-            raise ModelUnavailable("this node has no prompt bank: set BUCKETLINE_PROMPT_BANK")
-        return self._find("bank", name, "bank")
+    def station(self, route: Route) -> Station | None:
+        """The one that runs a route's jobs, if all that they need is ready."""
+        for name in route:
+            if (station := self._named.get(name)) is None or not station.ready:
+                return None
+        return self._named[route[0]]
 
-    def _find(self, family: Family, name: str | None, field: str) -> Station:
-        station = self._named[family].get(DEFAULT if name is None else name)
-        if station is None:
-            known = ", ".join(self._settings.sources(family))
-            raise InvalidJob(
-                f"{field}: this node has no {family} named {quoted(name)}; it has {known}"
-            )
-        return station
+    def room(self, route: Route, line: Line, since: float) -> int:
+        """How many of a route's jobs this node can deal with now. Loads what they need."""
+        if not route:
+            return _NO_LIMIT
+        if station := self.station(route):
+            return station.room(line)
+        is_last_hope = not self._offers.may_include(line.queue, route)
+        for station in filter(None, map(self._named.get, route)):
+            station.want(at_once=is_last_hope and station.tried < since)
+        return _NO_LIMIT if self.refusal(route, line, since) else 0
+
+    def room_for_any(self, task: str, line: Line) -> int:
+        """How many of a task's jobs can be taken unread: every station in use has room for them."""
+        stations = self._families[_FAMILY_OF[task]] if task in KINDS else ()
+        return min([each.room(line) for each in stations if each.state is not Load.IDLE], default=0)
+
+    async def ask_fleet(self, routes: Iterable[Route], if_older: float = 0) -> None:
+        """Learn what other nodes offer, if that decides the fate of any of these routes."""
+        stations = (self._named.get(name) for route in routes for name in route)
+        if any(station is None or station.state is Load.FAILED for station in stations):
+            await self._offers.refresh(if_older)
+
+    def refusal(self, route: Route, line: Line, since: float) -> Exception | None:
+        """The error for jobs that have waited `since` then, if no node on their queue can run them.
+
+        A failure to load counts only for jobs that were waiting by then. Later ones get a new try.
+        """
+        if self._offers.may_include(line.queue, route):
+            return None
+        for name in route:
+            if (station := self._named.get(name)) is None:
+                return self._unknown(*name.split(" ", 1))
+            if station.state is Load.FAILED and station.tried >= since:
+                return station.unavailable()
+        return None
+
+    def report(self) -> dict[str, Any]:
+        """The toys are the same everywhere, so they stand apart from what `status` compares."""
+        report: dict[str, Any] = {"models": [], "toys": [], "tasks": self.guests}
+        for family in FAMILIES:
+            for name, source in self._settings.sources(family).items():
+                each = self._named[f"{family} {name}"].report() | {"name": name}
+                report["toys" if name == source == TOY else "models"].append(each)
+        return report
+
+    def _bank(self, name: str | None) -> Bank:
+        station = self._named[f"bank {_or_default(name)}"]
+        assert isinstance(station, BankStation)
+        return station.bank
+
+    def _unknown(self, family: Any, name: str) -> Exception:
+        if family == "task":
+            return UnknownName(f"task: {quoted(name)} is not one of {', '.join(KINDS)}")
+        if (family, name) == ("bank", DEFAULT):
+            return ModelUnavailable("this node has no prompt bank: set BUCKETLINE_PROMPT_BANK")
+        field = "bank" if family == "bank" else "model"
+        known = ", ".join(self._settings.sources(family))
+        return UnknownName(
+            f"{field}: this node has no {family} named {quoted(name)}, and no other on the queue "
+            f"offers one; it has {known}"
+        )
+
+
+def _or_default(name: str | None) -> str:
+    return DEFAULT if name is None else name

@@ -1,134 +1,208 @@
-"""Claiming from one queue, as fast as the node can start the jobs and no faster."""
+"""Taking from one line what the node is about to run, and leaving the rest in its place.
+
+A route whose jobs the node cannot start, because its model is busy, cold or absent, is a backlog.
+Each backlog has a cursor that finds its oldest job when there is room again. One more cursor passes
+all backlogs, and other apps' tasks, to find everything else.
+"""
 
 import asyncio
-import secrets
+import hashlib
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
-from bucketline.address import SOCKET_SECONDS, Address
-from bucketline.wire import queue_lists
-from tasks import KINDS
-from worker.node.lifecycle import Admission
-from worker.queue.store import CLAIM_BYTES, Store
+from redis import ResponseError
 
-_FEWEST, _MOST = 2, 256
-_QUICK, _SIFT_EVERY = 0.05, 0.1
-_BLOCK_SECONDS = 2
+from tasks import KINDS
+from worker.node.context import Context, in_slices, until_set
+from worker.node.directory import Directory
+from worker.node.job import Job
+from worker.node.lifecycle import Lifecycle
+from worker.node.reading import read
+from worker.queue.keys import Line
+from worker.queue.offers import Route
+from worker.queue.outages import REFUSAL_PAUSE, cause_of
+from worker.queue.store import Rules, Shown, Store
+
+# Redis cannot block until a list that is not empty gets another message, so that one is polled.
+_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
+_OFFERS_SECONDS = 0.5
+_STALE_SECONDS = 10  # a backlog this old is cleared of expired jobs
+_FOREIGN: Route = ("another app",)
+_ALL_ELSE: Route = ()
 
 
 class Intake:
-    """`unwanted` gives the tasks whose stations have a backlog, or None to claim nothing at all."""
-
     def __init__(
         self,
-        queue: str,
-        address: Address,
+        line: Line,
+        more_urgent: Sequence["Intake"],
+        context: Context,
         store: Store,
-        admission: Admission,
-        unwanted: Callable[[str], set[str] | None],
+        directory: Directory,
+        lifecycle: Lifecycle,
+        is_paused: Callable[[], bool],
     ) -> None:
+        self.line = line
+        self._length = 0  # of its list, as last seen
+        self.resting = asyncio.Event()  # less urgent lines claim only meanwhile
+        self._more_urgent, self._context, self._store = more_urgent, context, store
+        self._directory, self._lifecycle, self._is_paused = directory, lifecycle, is_paused
+        self._tasks = frozenset((*KINDS, *directory.guests))
+        self._backlogs: dict[Route, float] = {}  # each with when it was noticed
+        self._shown: dict[Route, dict[bytes, Route]] = {}  # by cursor, the routes of what it showed
         self._wake = asyncio.Event()
-        self._queue, self._store, self._admission, self._unwanted = (
-            queue,
-            store,
-            admission,
-            unwanted,
-        )
-        self._client = address.connect_async()
-        self._empty = asyncio.Event()
-        self._marks: dict[frozenset[str], list[bytes]] = {}
+        self._poll, self._next_look = _SHORTEST_POLL, 0.0
+        self._steps = 0
         self._stopped = False
-        self._claimed_at, self._last_count = 0.0, 0
 
     def on_room(self) -> None:
-        if not self._empty.is_set():
-            self._wake.set()
+        for route in self._backlogs:
+            if (station := self._directory.station(route)) and station.room(self.line):
+                self.resting.clear()
+                self._wake.set()
 
     def stop(self) -> None:
         """A claim under way is still seen through."""
         self._stopped = True
-        self._wake.set()
+
+    def progress(self, length: int) -> int | None:
+        """A number that must keep changing while the line has messages."""
+        steps = sum(each._steps for each in (*self._more_urgent, self))
+        return steps if length or not self.resting.is_set() else None
 
     async def run(self) -> None:
-        watchers = [asyncio.create_task(self._watch(key)) for key in queue_lists(self._queue)]
-        try:
-            await self._claim_until_stopped()
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
-            await asyncio.wait(watchers)
-            await self._client.aclose()
-
-    async def _claim_until_stopped(self) -> None:
-        next_sift, crowded = 0.0, set[str]()
+        outages, what = self._store.outages, f"the queue {self.line}"
         while not self._stopped:
-            self._wake.clear()
-            self._empty.clear()
-            unwanted = self._unwanted(self._queue)
-            crowded |= unwanted or set()
-            if crowded and unwanted is not None and time.monotonic() > next_sift:
-                await self._sift(frozenset(crowded))
-                next_sift, crowded = time.monotonic() + _SIFT_EVERY, set()
-            elif unwanted is None or unwanted:
-                timer = asyncio.get_running_loop().call_later(_SIFT_EVERY, self._wake.set)
-                await self._wake.wait()
-                timer.cancel()
-            elif await self._claim() and not self._stopped:
-                self._wake.clear()  # room made meanwhile is no reason to look again
-                self._empty.set()
-                await self._wake.wait()
+            for other in self._more_urgent:
+                await other.resting.wait()
+            self._steps += 1
+            if self._is_paused():
+                self.resting.set()
+                await asyncio.sleep(_LONGEST_POLL)
+                continue
+            try:
+                if await self._step():
+                    self.resting.clear()
+                    continue
+                outages.allowed(what)
+                self.resting.set()
+                await self._rest()
+            except ResponseError as error:
+                outages.refused(what, cause_of(error))
+                self.resting.set()
+                await asyncio.sleep(REFUSAL_PAUSE)
+        self.resting.set()
+        outages.refusals.pop(what, None)
 
-    async def _claim(self) -> bool:
-        """Claim about what the node starts in a moment. Returns whether that emptied the queue."""
-        was_quick = time.monotonic() - self._claimed_at < _QUICK
-        count = min(
-            max(self._last_count * 2 if was_quick else self._last_count // 2, _FEWEST), _MOST
+    async def _rest(self) -> None:
+        if self._length:
+            await until_set(self._wake, self._next_look - self._context.now())
+        else:
+            await self._store.watch(self.line.key)
+            self._poll, self._next_look = _SHORTEST_POLL, 0
+
+    async def _step(self) -> bool:
+        """Move each cursor that has something to do. Returns whether there is more at once."""
+        more = False
+        await self._directory.ask_fleet(self._backlogs, _OFFERS_SECONDS)
+        for route in list(self._backlogs):
+            if route in self._backlogs and self._room(route):
+                more = True
+                if await self._walk(route, route, self._rules_for(route)):
+                    self._forget(route)
+        if self._context.now() >= self._next_look:
+            rules = self._rules_for_all_else()
+            backlogs = tuple(sorted(self._backlogs))
+            if await self._walk(_ALL_ELSE, (backlogs, "all else"), rules):
+                self._poll = min(2 * self._poll, _LONGEST_POLL)
+                self._next_look = self._context.now() + self._poll
+            else:
+                more = True
+        return more
+
+    async def _walk(self, cursor: Route, purpose: tuple[Any, ...], rules: Rules) -> bool:
+        """Returns whether the cursor has passed every message that is in the list."""
+        walk = await self._store.claim(self.line.key, _cursor_name(self._tasks, purpose), rules)
+        self._length, handed_back = walk.length, set()
+        if walk.taken:
+            self.resting.clear()
+            handed_back = await self._lifecycle.receive(self.line, walk.taken, self._backlogs)
+            if cursor is _ALL_ELSE:
+                self._poll = _SHORTEST_POLL / 2
+        if walk.shown or walk.ended:
+            shown = {each.fingerprint: self._look(each) async for each in in_slices(walk.shown)}
+            self._shown[cursor] = shown
+            await self._directory.ask_fleet({*shown.values()} - {_FOREIGN}, _OFFERS_SECONDS)
+        if not self._length and not handed_back:
+            self._backlogs.clear()
+            self._shown.clear()
+        for route in handed_back:
+            self._backlogs.setdefault(route, self._context.now())
+            self._next_look = 0
+        return walk.ended and not handed_back
+
+    def _forget(self, route: Route) -> None:
+        self._backlogs.pop(route, None)
+        self._shown.pop(route, None)
+        self._next_look = 0
+
+    def _look(self, shown: Shown) -> Route:
+        """The route of a message that is still in the list."""
+        job = Job(b"", self.line, shown.size, 0)
+        read(job, shown.raw, self._context.settings, self._directory)
+        if self.line.is_shared and job.message.is_foreign(self._tasks):
+            return _FOREIGN
+        now, expires = self._context.now(), job.message.expires
+        is_stale = now - self._backlogs.get(job.route, now) > _STALE_SECONDS
+        return () if is_stale and expires and expires < time.time() else job.route
+
+    def _room(self, route: Route) -> int:
+        since = self._backlogs.get(route, self._context.now())
+        return self._directory.room(route, self.line, since)
+
+    def _rules_for(self, route: Route) -> Rules:
+        rules: Rules = {"other": "leave", "unnamed": "show", "wanted": self._room(route)}
+        others = self._tasks_of_backlogs(but=route)
+        for task in self._directory.tasks_of(route):
+            rules[f"task {task}"] = self._unread(task, others)
+        for fingerprint, found in self._shown.get(route, {}).items():
+            rules[b"#" + fingerprint] = "wanted" if found == route else "other"
+        return rules
+
+    def _rules_for_all_else(self) -> Rules:
+        rules: Rules = {"unnamed": "show", "unwanted": "leave"}
+        keys = {_FOREIGN: "unwanted"}
+        for fingerprint, route in self._shown.get(_ALL_ELSE, {}).items():
+            if route not in keys:
+                if route in self._backlogs or not (room := self._room(route)):
+                    self._backlogs.setdefault(route, self._context.now())
+                    keys[route] = "unwanted"
+                else:
+                    keys[route] = f"route {len(keys)}"
+                    rules[keys[route]] = room
+            rules[b"#" + fingerprint] = keys[route]
+        rules["other"] = "leave" if self.line.is_shared else "show"
+        backlogged = self._tasks_of_backlogs()
+        for task in self._tasks if self.line.is_shared else KINDS:
+            rules[f"task {task}"] = self._unread(task, backlogged)
+        return rules
+
+    def _unread(self, task: str, backlogged: set[str]) -> str | int:
+        """A header shows the task but not the model. Where that could matter, the node looks."""
+        return (
+            "show"
+            if task in backlogged
+            else self._directory.room_for_any(task, self.line) or "show"
         )
-        self._claimed_at = time.monotonic()
-        claimed = await self._store.claim(self._queue, count)
-        self._last_count = len(claimed)
-        await self._admission.receive(claimed)
-        return len(claimed) < count and sum(job.size for job, _ in claimed) < CLAIM_BYTES
 
-    async def _sift(self, crowded: frozenset[str]) -> None:
-        """Take other kinds of job from behind a backlog that they would otherwise wait for."""
-        if wanted := KINDS.keys() - crowded:
-            marks = self._marks.setdefault(crowded, [b""] * len(queue_lists(self._queue)))
-            await self._admission.receive(await self._store.claim(self._queue, 64, marks, wanted))
+    def _tasks_of_backlogs(self, but: Route = ()) -> set[str]:
+        routes = (route for route in self._backlogs if route != but)
+        return {task for route in routes for task in self._directory.tasks_of(route)}
 
-    async def _watch(self, key: str) -> None:
-        while True:
-            await self._empty.wait()
-            await self._store.outages.outlast(partial(self._until_not_empty, key))
-            self._empty.clear()
-            self._wake.set()
 
-    async def _until_not_empty(self, key: str) -> None:
-        """Moving a list's last item to its own end blocks like a pop, and takes nothing.
-
-        The reply is the message, which may be huge. It is skipped unparsed, up to an echo.
-        """
-        pool: Any = self._client.connection_pool
-        end = secrets.token_hex(16).encode()
-        connection = await pool.get_connection()
-        try:
-            commands = [("BLMOVE", key, key, "RIGHT", "RIGHT", _BLOCK_SECONDS), ("ECHO", end)]
-            await connection.send_packed_command(connection.pack_commands(commands))
-            tail, refused = b"", False
-            while not tail.endswith(end + b"\r\n"):
-                async with asyncio.timeout(_BLOCK_SECONDS + SOCKET_SECONDS):
-                    chunk = await connection._reader.read(2**16)
-                if not chunk:
-                    raise ConnectionError("Redis closed the connection")
-                refused = refused or (not tail and chunk.startswith(b"-"))
-                tail = (tail + chunk)[-64:]
-            if refused:  # as by a full Redis, or a former master: poll, on a new connection
-                await connection.disconnect()
-                await asyncio.sleep(0.2)
-        except BaseException:
-            await connection.disconnect(nowait=True)
-            raise
-        finally:
-            await pool.release(connection)
+@lru_cache(256)
+def _cursor_name(tasks: frozenset[str], purpose: tuple[Any, ...]) -> str:
+    """Nodes that would leave the same messages share a cursor, so the fleet reads each once."""
+    return hashlib.sha256(ascii((sorted(tasks), purpose)).encode()).hexdigest()[:16]

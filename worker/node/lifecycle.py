@@ -1,133 +1,152 @@
-"""From a claimed message to a station: read, validate, wait for its time, and skip duplicates."""
+"""A job's story, from its claim to the outbox."""
 
 import asyncio
-import heapq
-import itertools
-import time
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Callable, Mapping, Sequence
 
-from bucketline.errors import InferenceFailed, JobTooLarge, quoted
-from tasks import KINDS
+from redis import ResponseError
+
+from bucketline.errors import ModelUnavailable
+from worker.celery.events import Events
 from worker.celery.messages import Unreadable
+from worker.celery.revocation import reason_to_stop
 from worker.node import metrics
+from worker.node.context import Context, in_slices
 from worker.node.directory import Directory
-from worker.node.job import Job
+from worker.node.job import Job, NotHere
+from worker.node.outbox import Outbox
 from worker.node.outcomes import Outcome
-from worker.node.stations.base import Context
-from worker.node.trials import MOST_STRIKES, SUSPECT_DEATHS
-from worker.queue.store import Store
+from worker.node.reading import read
+from worker.node.stations.base import Station
+from worker.node.trials import Trials
+from worker.queue.keys import Line
+from worker.queue.offers import Route
+from worker.queue.store import Store, Taken
 
-_SLICE = 0.001  # how long to work before the models' answers are looked at
-_MOST_DUE = 256
 
-
-class Admission:
+class Lifecycle:
     def __init__(
         self,
         context: Context,
         store: Store,
         directory: Directory,
-        registered: Container[str],
-        renew: Callable[[], Awaitable[None]],
+        outbox: Outbox,
+        trials: Trials,
+        events: Events,
+        on_scheduled: Callable[[], None],
     ) -> None:
+        self.is_closed = False  # nothing starts any more
         self._context, self._store, self._directory = context, store, directory
-        self._registered, self._renew = registered, renew
-        self._later: list[tuple[float, int, Job]] = []
-        self._order = itertools.count()
-        self._wake = asyncio.Event()
-        self._slice_ends = 0.0
+        self._outbox, self._trials, self._events = outbox, trials, events
+        self._on_scheduled = on_scheduled
 
-    async def receive(self, claimed: list[tuple[Job, bytes]]) -> None:
-        due, self._slice_ends = [], time.monotonic() + _SLICE
-        for job, raw in claimed:
-            if job.deaths:
-                metrics.REDELIVERIES.inc()
-            if job.deaths < SUSPECT_DEATHS:
-                self._read(job, raw)
-            else:
-                async with self._context.trials.watch(job, self._renew):
-                    self._read(job, raw)
-            if job.state == "done":
-                continue
-            self._context.events.received(job)
-            if (eta := job.message.eta) and eta > time.time():
-                self._put_off(job, eta)
-            else:
-                due.append(job)
-            if time.monotonic() > self._slice_ends:
-                await self._next_slice()
-        await self._admit(due)
-
-    async def run_scheduled(self) -> None:
-        """Admit the jobs that were put off, as their time comes."""
-        later = self._later
-        while True:
-            self._wake.clear()
-            due: list[Job] = []
-            while later and later[0][0] <= time.time() and len(due) < _MOST_DUE:
-                due.append(heapq.heappop(later)[2])
-            if due := [job for job in due if job.state != "done"]:
-                for job in due:
-                    job.state, job.since = "waiting", time.monotonic()
-                await self._admit(due)
-                continue
-            # At most a second at a time: the wall clock may be set meanwhile.
-            pause = min(later[0][0] - time.time(), 1) if later else 1
-            timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
-            await self._wake.wait()
-            timer.cancel()
-
-    def _read(self, job: Job, raw: bytes) -> None:
-        message, settings = job.message, self._context.settings
+    async def live(self, job: Job, station: Station | None, verdict: str | None) -> None:
+        """A job has been read, has a place at its station, and has Redis's verdict on its id."""
+        self._events.received(job)
         try:
-            if job.strikes >= MOST_STRIKES:
-                message.read_ends(raw)
-                raise InferenceFailed(f"run alone, the job killed its worker {job.strikes} times")
-            if job.size > settings.max_message_bytes:
-                message.read_ends(raw)
-                settings.require("max_message_bytes", job.size, "bytes in the message")
-            message.read(raw, settings)
-            if message.task not in self._registered:
-                raise Unreadable(f"task: {quoted(message.task)} is not one of {', '.join(KINDS)}")
-        except JobTooLarge as error:
-            # With no id there is nobody to tell, so the message is kept.
-            self._context.outbox.fail(job, error if message.id else Unreadable(str(error)))
-        except Exception as error:
-            self._context.outbox.fail(job, error)
-
-    async def _admit(self, jobs: list[Job]) -> None:
-        refused = await self._store.admit(jobs) if jobs else {}
-        self._slice_ends = time.monotonic() + _SLICE
-        for position, job in enumerate(jobs):
-            if job.state == "done":  # revoked or handed back meanwhile
-                continue
-            if (verdict := refused.get(position)) is None:
-                self._route(job)
-            elif verdict == b"BUSY":
-                self._put_off(job, time.time() + 0.25)
+            if verdict == "SCHEDULED":  # it is not due, or a copy of it is running
+                self._outbox.note_scheduled(job)
+                self._on_scheduled()
+            elif verdict:  # its id has succeeded or been revoked
+                self._outbox.finish(job, Outcome(verdict, stored=True))
+            elif station is None:  # it is invalid, or no node can run it
+                assert job.error
+                self._outbox.fail(job, job.error)
+            elif self._trials.suspects(job):
+                async with self._trials.alone(job):
+                    self._outbox.finish(job, await self._answer(job, station))
+            elif self._trials.in_session:
+                raise NotHere
             else:
-                self._context.outbox.finish(job, Outcome(verdict.decode(), stored=True))
-            if time.monotonic() > self._slice_ends:
-                await self._next_slice()
-
-    def _route(self, job: Job) -> None:
-        message = job.message
-        try:
-            if kind := KINDS.get(message.task):
-                job.arguments = kind.job.parse(message.args, message.kwargs)
-                job.arguments.check(self._context.settings)
-            station = self._directory.station_for(job)
+                self._outbox.finish(job, await self._answer(job, station))
+        except asyncio.CancelledError:
+            if job.interruption is None:  # the node is ending, and hands back all that it holds
+                raise
+            self._give_up(job, job.interruption)
         except Exception as error:
-            self._context.outbox.fail(job, error)
+            self._give_up(job, error)
+        finally:
+            if station:
+                station.release(job)
+
+    async def _answer(self, job: Job, station: Station) -> Outcome:
+        if self.is_closed:
+            raise NotHere
+        if reason := reason_to_stop(job, now := self._context.now()):
+            raise reason
+        job.start(now)
+        self._events.started(job)
+        try:
+            return await station.answer(job)
+        except ModelUnavailable:  # the model loaded, and then refused the job's bucket
+            await self._directory.ask_fleet([job.route])
+            raise self._directory.refusal(job.route, job.line, job.claimed) or NotHere from None
+
+    def _give_up(self, job: Job, reason: Exception) -> None:
+        if isinstance(reason, NotHere):
+            self._outbox.hand_back_soon(job)
         else:
-            station.offer(job)
+            self._outbox.fail(job, reason)
 
-    def _put_off(self, job: Job, until: float) -> None:
-        job.state = "scheduled"
-        heapq.heappush(self._later, (until, next(self._order), job))
-        if self._later[0][2] is job:
-            self._wake.set()
+    async def receive(
+        self, line: Line, taken: Sequence[Taken], backlogs: Mapping[Route, float]
+    ) -> set[Route]:
+        """The steps that one claim's jobs take together. Returns the routes that it handed back."""
+        jobs = [await self._read(line, each) async for each in in_slices(taken)]
+        await self._directory.ask_fleet({job.route for job in jobs})
+        stations, unwanted = self._place(jobs, backlogs)
+        try:
+            await self._outbox.hand_back(unwanted)
+            verdicts = await self._admit(list(stations))
+        except ResponseError:
+            for job, station in stations.items():
+                self._outbox.hand_back_soon(job)
+                if station:
+                    station.release(job)
+            raise
+        async for job in in_slices(stations):
+            station = stations[job]
+            if station and (self._trials.suspects(job) or not station.answers_at_once(job)):
+                self._context.spawn(self._live_apart(job, station, verdicts.get(job)))
+            else:  # a task of its own would cost a fifth of a draw
+                await self.live(job, station, verdicts.get(job))
+        return {job.route for job in unwanted}
 
-    async def _next_slice(self) -> None:
-        await asyncio.sleep(0)
-        self._slice_ends = time.monotonic() + _SLICE
+    async def _live_apart(self, job: Job, station: Station, verdict: str | None) -> None:
+        job.task = asyncio.current_task()
+        await self.live(job, station, verdict)
+
+    async def _read(self, line: Line, taken: Taken) -> Job:
+        job = Job(taken.tag, line, taken.size, self._context.now())
+        self._outbox.hold(job)
+        if taken.history:
+            job.deaths, job.strikes, job.life = map(int, taken.history.split())
+            metrics.REDELIVERIES.inc()
+        if self._trials.suspects(job):
+            async with self._trials.watch(job):
+                read(job, taken.raw, self._context.settings, self._directory)
+        else:
+            read(job, taken.raw, self._context.settings, self._directory)
+        return job
+
+    def _place(
+        self, jobs: list[Job], backlogs: Mapping[Route, float]
+    ) -> tuple[dict[Job, Station | None], list[Job]]:
+        """The jobs that stay, each with its station if it needs one, and those that go back."""
+        stations: dict[Job, Station | None] = {}
+        unwanted = []
+        for job in jobs:
+            station = self._directory.station(job.route) if job.route else None
+            if job.route and station is None:
+                since = backlogs.get(job.route, job.claimed)
+                job.error = self._directory.refusal(job.route, job.line, since)
+            if station.reserve(job) if station else job.error or job.due:
+                stations[job] = station
+            else:
+                unwanted.append(job)
+        return stations, unwanted
+
+    async def _admit(self, jobs: list[Job]) -> dict[Job, str]:
+        asked = [job for job in jobs if job.message.id and not isinstance(job.error, Unreadable)]
+        facts = [(job.tag, job.message.id, job.due) for job in asked]
+        verdicts = await self._store.admit(facts) if facts else {}
+        return {asked[position]: verdict for position, verdict in verdicts.items()}

@@ -1,46 +1,70 @@
-"""The one place where jobs are settled."""
+"""The one place where jobs leave the node: settled, scheduled or handed back."""
 
 import asyncio
-import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import structlog
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
-from celery.worker import state
+from redis import ResponseError
 
 from bucketline.errors import BucketlineError, InferenceFailed
-from tasks import KINDS
 from worker.celery.canvas import Canvas
 from worker.celery.events import Events
 from worker.celery.messages import Unreadable
 from worker.node import metrics
+from worker.node.context import Context, until_set
 from worker.node.job import Job
 from worker.node.outcomes import Outcome
 from worker.node.threads import Threads
-from worker.queue.store import Store
+from worker.queue.keys import Line
+from worker.queue.outages import REFUSAL_PAUSE, cause_of
+from worker.queue.store import Settlement, Store
 
 MOST_UNSETTLED = 2048  # past this, the node claims no more
 _MOST_AT_ONCE = 512
 _LINGER = 0.01
+_STORING = "storing results"
 log = structlog.get_logger()
 
 
 class Outbox:
     def __init__(
-        self, store: Store, canvas: Canvas, events: Events, busy: Callable[[], bool]
+        self,
+        context: Context,
+        store: Store,
+        canvas: Canvas,
+        events: Events,
+        is_busy: Callable[[], bool],
     ) -> None:
-        self.finished = 0
-        self.unsettled = 0
-        self._store, self._canvas, self._events, self._busy = store, canvas, events, busy
-        self._threads = Threads("canvas", 4)
-        self._ready: list[tuple[Job, bytes, bytes]] = []
+        self.held: dict[bytes, Job] = {}
+        self.finished = self.unsettled = 0
+        self._context, self._store, self._canvas = context, store, canvas
+        self._events, self._is_busy = events, is_busy
+        self._threads = Threads("canvas", 16)
+        self._ready: list[tuple[Job, Settlement]] = []
+        self._going_back: list[Job] = []
         self._wake = asyncio.Event()
+        self._lingering_for: Line | None = None
 
-    def succeed(self, job: Job, result: Any) -> None:
-        self.finish(job, Outcome("SUCCESS", result))
+    def hold(self, job: Job) -> None:
+        self.held[job.tag] = job
+
+    def note_scheduled(self, job: Job) -> None:
+        job.schedule()
+        del self.held[job.tag]
+
+    async def hand_back(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            job.hand_back()
+            del self.held[job.tag]
+        await self._store.hand_back([(job.tag, job.message.id) for job in jobs])
+
+    def hand_back_soon(self, job: Job) -> None:
+        """Jobs that go back together keep their order."""
+        self._going_back.append(job)
+        self._wake.set()
 
     def fail(self, job: Job, error: BaseException) -> None:
         if not isinstance(error, BucketlineError | TaskRevokedError | TimeLimitExceeded):
@@ -48,52 +72,86 @@ class Outbox:
             error = InferenceFailed(f"the worker met an unexpected {name}; its log says where")
         self.finish(job, Outcome.of(error))
 
-    def finish(self, job: Job, outcome: Outcome, follow: bool = True) -> None:
-        """End a job, unless it has ended. `follow` is off if Celery has run its canvas itself."""
-        if job.state == "done":
-            return
+    def finish(self, job: Job, outcome: Outcome) -> None:
         message = job.message
-        follow = follow and bool(message.canvas and message.id)
-        result = b"" if follow else outcome.result(message)
-        job.state = "done"
+        if message.canvas and message.id and not outcome.followed:
+            settlement = self._canvas.settlement(job, outcome)
+        else:
+            settlement = outcome.settlement(job)
+        job.end()
         self.finished += 1
         self.unsettled += 1
-        if message.task in KINDS:
-            state.total_count[message.task] += 1  # for `celery inspect stats`
-            state.all_total_count[0] += 1
         metrics.count_job(message.task, outcome)
-        self._events.finished(job, outcome, time.monotonic())
+        self._events.finished(job, outcome, self._context.now())
         if outcome.status == "FAILURE" and not outcome.stored:
             # The error's text may quote the job, so only its type is logged.
             log.warning("job.failed", id=message.id, error=outcome.error_type.__name__)
-        if follow:
-            following = self._threads.run(self._canvas.follow, message, outcome)
-            following.add_done_callback(partial(self._followed, job, outcome))
+        if settlement:
+            self._queue(job, settlement)
         else:
-            self._queue(job, result, outcome.dead_letter(job))
+            following = self._threads.run(self._canvas.follow, job, outcome)
+            following.add_done_callback(partial(self._followed, job, outcome))
+
+    def progress(self) -> int | None:
+        """A number that must keep changing while there are jobs to settle."""
+        return self.finished - self.unsettled if self.unsettled else None
 
     async def run(self) -> None:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while self._ready:
-                settled, self._ready = self._ready[:_MOST_AT_ONCE], self._ready[_MOST_AT_ONCE:]
-                await self._store.settle(settled)
-                self.unsettled -= len(settled)
-                if len(settled) > 1 and self._busy() and len(self._ready) < _MOST_AT_ONCE:
-                    await asyncio.sleep(_LINGER)  # more results are coming: share the trip
+            while self._ready or self._going_back:
+                going_back, self._going_back = self._going_back, []
+                try:
+                    await self.hand_back(going_back)
+                except ResponseError as error:
+                    log.warning("jobs.not_handed_back", cause=cause_of(error))
+                batch, self._ready = self._ready[:_MOST_AT_ONCE], self._ready[_MOST_AT_ONCE:]
+                if batch:
+                    await self._settle(batch)
+                    await self._linger(batch)
+
+    async def _settle(self, batch: list[tuple[Job, Settlement]]) -> None:
+        try:
+            refused = await self._store.settle([settlement for _, settlement in batch])
+        except ResponseError as error:
+            refused = dict.fromkeys(range(len(batch)), cause_of(error))
+        for position, (job, settlement) in enumerate(batch):
+            if position in refused:
+                self._store.outages.refused(_STORING, refused[position])
+                asyncio.get_running_loop().call_later(REFUSAL_PAUSE, self._queue, job, settlement)
+            else:
+                job.settle()
+                del self.held[job.tag]
+                self.unsettled -= 1
+        if not self.unsettled:
+            self._store.outages.allowed(_STORING)
+
+    async def _linger(self, settled: list[tuple[Job, Settlement]]) -> None:
+        """While a backlog's results are coming, let them share a trip. No other line's waits."""
+        line = settled[-1][0].line
+        is_backlog = len(settled) > 1 and self._is_busy() and len(self._ready) < _MOST_AT_ONCE
+        if is_backlog and all(job.line == line for job, _ in self._ready):
+            self._lingering_for = line
+            self._wake.clear()
+            await until_set(self._wake, _LINGER)
+            self._lingering_for = None
 
     def _followed(self, job: Job, outcome: Outcome, following: asyncio.Future[None]) -> None:
         if error := following.exception():
             name = _log_bug(job, error)
-            broken = Outcome.of(Unreadable(f"its callbacks, chain or chord cannot be run ({name})"))
-            self._queue(job, broken.result(job.message), broken.dead_letter(job))
+            cause = cause_of(error) if isinstance(error, ResponseError) else name
+            outcome = Outcome.of(
+                Unreadable(f"its callbacks, chain or chord cannot be run ({cause})")
+            )
         else:
-            self._queue(job, b"", outcome.dead_letter(job))
+            outcome = outcome._replace(stored=True)
+        self._queue(job, outcome.settlement(job))
 
-    def _queue(self, job: Job, result: bytes, why: bytes) -> None:
-        self._ready.append((job, result, why))
-        self._wake.set()
+    def _queue(self, job: Job, settlement: Settlement) -> None:
+        self._ready.append((job, settlement))
+        if job.line != self._lingering_for:
+            self._wake.set()
 
 
 def _log_bug(job: Job, error: BaseException) -> str:

@@ -9,12 +9,14 @@ from pydantic_core import to_json
 from bucketline.errors import InvalidJob
 from worker.celery.messages import Message
 from worker.node.job import Job
+from worker.queue.store import Settlement
 
 
 class Outcome(NamedTuple):
     status: str
     value: Any = None  # the result, or the exception
     stored: bool = False  # it stands in Redis already
+    followed: bool = False  # Celery has sent what follows it
 
     @classmethod
     def of(cls, error: Exception) -> "Outcome":
@@ -27,6 +29,12 @@ class Outcome(NamedTuple):
     @property
     def error_text(self) -> str:
         return str(self.value).encode(errors="backslashreplace").decode()
+
+    def settlement(self, job: Job, children: Any = ()) -> Settlement:
+        message = job.message
+        return Settlement(
+            job.tag, message.id, self.result(message, children), self.dead_letter(job)
+        )
 
     def result(self, message: Message, children: Any = ()) -> bytes:
         """The value for the job's result key, or nothing if none is to be stored."""
@@ -61,7 +69,7 @@ class Outcome(NamedTuple):
         return to_json(
             {
                 "time": datetime.now(UTC),
-                "list": job.list,
+                "list": job.line.key,
                 "id": job.message.id,
                 "task": job.message.task,
                 "bytes": job.size,

@@ -6,24 +6,45 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from bucketline.errors import ModelUnavailable
 from models.protocol import Answer, LoadFailure, Preparing
 from models.rows import Batch
 from models.runtimes.base import Loaded, Request
+from models.sources import HubUnreachable
 
 _BUFFER_BYTES = 2**18  # holds all batches in flight, so that sending never blocks
 
 
 class ModelFault(Exception):
     """The process failed in a way that another try may not."""
+
+
+_ERRORS = {"refused": ModelUnavailable, "hub": HubUnreachable, "other": ModelFault}
+
+
+class Process(Protocol):
+    """What a station needs of a model process."""
+
+    loaded: asyncio.Future[Loaded]
+    in_flight: int
+
+    def send(self, batch: Batch, owner: Any) -> None: ...
+
+    def check_deadlines(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+OnAnswer = Callable[[Any, Answer], None]  # takes what was sent with the batch
+OnFault = Callable[[Exception, list[Any]], None]  # takes the same of every batch in flight
+StartProcess = Callable[[Request, tuple[float, float], OnAnswer, OnFault], Process]
 
 
 @dataclass
@@ -48,8 +69,8 @@ class ModelProcess:
         self,
         request: Request,
         timeouts: tuple[float, float],  # for a batch, and for loading
-        on_answer: Callable[[Any, Answer], None],
-        on_fault: Callable[[Exception, list[Any]], None],
+        on_answer: OnAnswer,
+        on_fault: OnFault,
     ) -> None:
         self._batch_timeout, self._load_timeout = timeouts
         self._on_answer, self._on_fault = on_answer, on_fault
@@ -79,17 +100,17 @@ class ModelProcess:
             self._loop.add_reader(stream.connection.fileno(), self._receive, stream)
         self._streams[0].connection.send(request)
 
-    def send(self, batch: Batch, ticket: Any) -> None:
+    def send(self, batch: Batch, owner: Any) -> None:
         stream = min(self._streams, key=lambda stream: len(stream.sent))
         if not stream.sent:
-            stream.deadline = time.monotonic() + self._batch_timeout
-        stream.sent.append(ticket)
+            stream.deadline = self._loop.time() + self._batch_timeout
+        stream.sent.append(owner)
         self.in_flight += 1
         with contextlib.suppress(OSError):  # if it has died, `_receive` is about to see that
             stream.connection.send(batch)
 
     def check_deadlines(self) -> None:
-        now = time.monotonic()
+        now = self._loop.time()
         for stream in self._streams:
             if stream.sent and now > stream.deadline and not stream.connection.poll():
                 self._fail(ModelFault("the model hung (BUCKETLINE_BATCH_TIMEOUT_SECONDS)"))
@@ -117,24 +138,24 @@ class ModelProcess:
             return
         match reply:
             case Answer(finite=True):
-                stream.deadline = time.monotonic() + self._batch_timeout
+                stream.deadline = self._loop.time() + self._batch_timeout
                 self.in_flight -= 1
                 self._on_answer(stream.sent.popleft(), reply)
             case Answer():
                 self._fail(ModelFault("the model gave NaN or infinity"))
             case Preparing(done):
-                stream.deadline = time.monotonic() + (
+                stream.deadline = self._loop.time() + (
                     self._batch_timeout if done else self._load_timeout
                 )
-            case LoadFailure(reason, lasting):
-                self._fail(ModelUnavailable(reason) if lasting else ModelFault(reason))
+            case LoadFailure(reason, cause):
+                self._fail(_ERRORS[cause](reason))
             case _ if not self.loaded.done():
                 self.loaded.set_result(reply)
 
     def _fail(self, error: Exception) -> None:
-        tickets = [ticket for stream in self._streams for ticket in stream.sent]
+        in_flight = [owner for stream in self._streams for owner in stream.sent]
         self.kill()
         if self.loaded.done():
-            self._on_fault(error, tickets)
+            self._on_fault(error, in_flight)
         else:
             self.loaded.set_exception(error)

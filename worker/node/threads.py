@@ -11,17 +11,20 @@ T = TypeVar("T")
 
 
 class Threads(Executor):
-    """Daemon threads. The standard pool is joined at exit, which an absent Redis would block."""
+    """Daemon threads, started as needed. The standard pool is joined at exit, which an absent
+    Redis would block."""
 
-    def __init__(self, name: str, count: int) -> None:
-        self.count = count
+    def __init__(self, name: str, most: int) -> None:
+        self._name, self._unstarted = name, most
+        self._idle = threading.Semaphore(0)
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        for _ in range(count):
-            threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((future, lambda: call(*args, **kwargs)))
+        if not self._idle.acquire(blocking=False) and self._unstarted:
+            self._unstarted -= 1
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
         return future
 
     def run(self, call: Callable[..., T], *args: Any) -> asyncio.Future[T]:
@@ -30,6 +33,7 @@ class Threads(Executor):
     def _serve(self) -> None:
         while True:
             self._fulfil(*self._calls.get())
+            self._idle.release()
 
     @staticmethod
     def _fulfil(future: Future[Any], call: Callable[[], Any]) -> None:

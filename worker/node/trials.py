@@ -9,86 +9,78 @@ not.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 import structlog
 
+from tasks import KINDS
+from worker.node.context import Context, until_set
 from worker.node.job import Job
 
 SUSPECT_DEATHS = 2
 MOST_STRIKES = 3
 _LONGEST_WAIT_LEASES = 20
-_LONGEST_TRIAL = 120  # seconds; a suspect may be waiting for another job
+_LONGEST_TRIAL = 120  # seconds; a guest may be waiting for another job
 log = structlog.get_logger()
 
 
 class Trials:
-    def __init__(self, lease_seconds: float) -> None:
-        self.in_session = False  # nothing is claimed, and only the suspect starts
-        self._longest_wait = _LONGEST_WAIT_LEASES * lease_seconds
-        self._born = time.monotonic()
-        self._suspects: dict[Job, Callable[[Job], None]] = {}
+    def __init__(
+        self, context: Context, renew: Callable[[], Awaitable[None]], is_busy: Callable[[], bool]
+    ) -> None:
+        self._context, self._renew, self._is_busy = context, renew, is_busy
+        self._born = context.now()
+        self._due = 0
         self._watched: Job | None = None
         self._watching = asyncio.Lock()
-        self._wake = asyncio.Event()
+
+    @property
+    def in_session(self) -> bool:
+        """Nothing is claimed, and only suspects start."""
+        return self._due > 0
+
+    def suspects(self, job: Job) -> bool:
+        """A `map` over our jobs only waits for them, and could not while it had the node alone."""
+        return job.deaths >= SUSPECT_DEATHS and job.message.mapped_task not in KINDS
 
     def note(self) -> bytes:
         """What a renewal of the lease writes."""
         return b"%d %s" % (self._uptime() + 1, self._watched.tag) if self._watched else b""
 
-    def allows(self, job: Job) -> bool:
-        return not self.in_session or job is self._watched
-
-    def detains(self, job: Job, resume: Callable[[Job], None]) -> bool:
-        """Take a suspect that is about to start. `resume` gets it back for its trial."""
-        if job.deaths < SUSPECT_DEATHS or job is self._watched:
-            return False
-        self._suspects[job] = resume
-        self._wake.set()
-        return True
-
     @asynccontextmanager
-    async def watch(self, job: Job, renew: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    async def watch(self, job: Job) -> AsyncIterator[None]:
+        """If the node dies meanwhile, the job gets a strike."""
         async with self._watching:
             self._watched = job
-            await renew()
             try:
+                await self._renew()
                 yield
             finally:
                 self._watched = None
-            await renew()
+            await self._renew()
 
-    async def run(
-        self,
-        renew: Callable[[], Awaitable[None]],
-        busy: Callable[[], bool],
-        resume_all: Callable[[], None],
-    ) -> None:
-        while True:
-            await self._wake.wait()
-            due = [job for job in self._suspects if self._uptime() >= self._wait(job)]
-            if not due:
-                await asyncio.sleep(0.1)
-                continue
-            self.in_session = True
-            while busy():  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
-            for job in due:
-                log.info("job.on_trial", id=job.message.id, deaths=job.deaths, strikes=job.strikes)
-                async with self.watch(job, renew):
-                    self._suspects.pop(job)(job)
-                    ends = time.monotonic() + _LONGEST_TRIAL
-                    while job.state != "done" and time.monotonic() < ends:  # noqa: ASYNC110
-                        await asyncio.sleep(0.001)
-            self.in_session = False
-            if not self._suspects:
-                self._wake.clear()
-            resume_all()
+    @asynccontextmanager
+    async def alone(self, job: Job) -> AsyncIterator[None]:
+        longest_wait = _LONGEST_WAIT_LEASES * self._context.settings.lease_seconds
+        await asyncio.sleep(min(2 * job.life, longest_wait) - self._uptime())
+        begun, over = asyncio.Event(), asyncio.Event()
+        self._due += 1
+        self._context.spawn(self._sit(job, begun, over))
+        try:
+            await begun.wait()
+            yield
+        finally:
+            over.set()
+
+    async def _sit(self, job: Job, begun: asyncio.Event, over: asyncio.Event) -> None:
+        while self._is_busy():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        async with self.watch(job):
+            log.info("job.on_trial", id=job.message.id, deaths=job.deaths, strikes=job.strikes)
+            begun.set()
+            await until_set(over, _LONGEST_TRIAL)
+        self._due -= 1
 
     def _uptime(self) -> float:
-        return time.monotonic() - self._born
-
-    def _wait(self, job: Job) -> float:
-        return min(2 * job.life, self._longest_wait)
+        return self._context.now() - self._born

@@ -1,18 +1,27 @@
 """The fleet as Redis shows it: nodes, queues and dead letters."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bucketline.wire import DEFAULT_QUEUE, PRIORITY_SEPARATOR, queue_lists
+from redis import ResponseError
+
+from bucketline.errors import quoted
+from bucketline.wire import CELERY_QUEUE, DEFAULT_QUEUE, PRIORITY_SEPARATOR
+from tasks import KINDS
 from worker.queue import keys
+from worker.queue.outages import cause_of
+
+_MOST_COUNTED = 20_000  # of each list's messages, by task
+_MOST_LISTED = 1000  # scheduled jobs
 
 
 class Fleet:
     def __init__(self, client: Any) -> None:
         self._client = client
         self._replay = client.register_script(keys.script("replay"))
+        self._census = client.register_script(keys.script("census"))
 
     def nodes(self) -> list[dict[str, Any]]:
         """Each node's last report. One that is not `alive` holds its jobs until another looks."""
@@ -31,26 +40,67 @@ class Fleet:
     def listening(self, queue: str) -> list[dict[str, Any]]:
         return [node for node in self.nodes() if node["alive"] and queue in node["queues"]]
 
+    def queues(self, more: Iterable[str] = ()) -> list[str]:
+        """The default ones, and all that a node has listened on."""
+        known = {queue.decode() for queue in self._client.smembers(keys.QUEUES)}
+        return sorted({DEFAULT_QUEUE, CELERY_QUEUE, *known, *more})
+
     def status(self, more_queues: Iterable[str] = ()) -> dict[str, Any]:
         nodes = self.nodes()
-        known = {queue.decode() for queue in self._client.smembers(keys.QUEUES)}
-        heard = {queue for node in nodes if node["alive"] for queue in node["queues"]}
-        depths = {
-            queue: sum(map(self._client.llen, queue_lists(queue)))
-            for queue in sorted({DEFAULT_QUEUE, *known, *heard, *more_queues})
-        }
-        unheard = [
-            f"no node listens on {queue}"
-            for queue in depths
-            if depths[queue] and queue not in heard
-        ]
+        alive = [node for node in nodes if node["alive"]]
+        depths: dict[str, int] = {}
+        untaken: dict[str, dict[str, int]] = {}
+        warnings = []
+        for queue in self.queues(more_queues):
+            listeners = [node for node in alive if queue in node["queues"]]
+            try:
+                depths[queue] = sum(self._client.llen(line.key) for line in keys.lines(queue))
+                if listeners and (tasks := self._untaken(queue, listeners)):
+                    untaken[queue] = tasks
+            except ResponseError as error:
+                warnings.append(f"Redis refuses the queue {queue}: {cause_of(error)}")
+            if depths.get(queue) and not listeners:
+                warnings.append(f"no node listens on {queue}")
+        for queue, tasks in untaken.items():
+            named = [f"{count} of {quoted(task)}" for task, count in list(tasks.items())[:10]]
+            warnings.append(f"no node takes these tasks on {queue}: {', '.join(named)}")
+        scheduled = self._client.zrange(keys.SCHEDULE, 0, -1)
         return {
             "queues": depths,
+            "scheduled": sum(self._client.zcard(keys.SCHEDULE_OF.encode() + k) for k in scheduled),
+            "untaken": untaken,
             "leased": sum(node["leased"] for node in nodes),
             "dead_letters": self._client.hlen(keys.DEAD),
             "nodes": nodes,
-            "warnings": unheard + differences([node for node in nodes if node["alive"]]),
+            "warnings": warnings + differences(alive) + list(_troubles(alive)),
         }
+
+    def _untaken(self, queue: str, listeners: list[dict[str, Any]]) -> dict[str, int]:
+        """How many of the foremost messages have each task that no node has, commonest first."""
+        counts: Counter[bytes] = Counter()
+        for line in keys.lines(queue):
+            counted = 0
+            while counted < _MOST_COUNTED and (names := self._census([line.key], [counted])):
+                counts.update(names)
+                counted += len(names)
+        taken = {"", *KINDS, *(task for node in listeners for task in node.get("tasks", ()))}
+        named = ((name.decode(errors="replace"), count) for name, count in counts.most_common())
+        return {name: count for name, count in named if name not in taken}
+
+    def soonest(self, queues: Iterable[str]) -> list[tuple[keys.Line, float, bytes]]:
+        """The next scheduled jobs, each with its line, due time and message."""
+        entries = sorted(
+            (due, entry, line)
+            for queue in queues
+            for line in keys.lines(queue)
+            for entry, due in self._client.zrange(
+                keys.SCHEDULE_OF + line.key, 0, _MOST_LISTED - 1, withscores=True
+            )
+        )[:_MOST_LISTED]
+        names = [entry for _, entry, _ in entries]
+        messages = self._client.hmget(keys.SCHEDULED, names) if names else []
+        found = zip(entries, messages, strict=True)
+        return [(line, due / 1000, message) for (due, _, line), message in found if message]
 
     def dead_letters(self) -> list[dict[str, Any]]:
         """Oldest first."""
@@ -69,6 +119,16 @@ class Fleet:
     def purge(self, letter: dict[str, Any]) -> None:
         pipeline = self._client.pipeline()
         pipeline.hdel(keys.DEAD, letter["letter"]).hdel(keys.DEAD_WHY, letter["letter"]).execute()
+
+
+def _troubles(nodes: list[dict[str, Any]]) -> Iterator[str]:
+    for node in nodes:
+        for what, cause in node.get("refusals", {}).items():
+            yield f"Redis refuses {what} on {node['name']}: {cause}"
+        for model in node["models"]:
+            if "reason" in model:
+                what = f"{model['family']} {model['name']}"
+                yield f"{what} did not load on {node['name']}: {model['reason']}"
 
 
 def differences(nodes: list[dict[str, Any]]) -> list[str]:

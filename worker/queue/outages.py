@@ -1,4 +1,8 @@
-"""Waiting for Redis: for ever, with back-off, and without flooding the log."""
+"""Waiting for Redis: for ever, with back-off, and without flooding the log.
+
+An outage passes by itself. A refusal, as by an ACL or of a key of the wrong type, lasts until
+somebody acts, so it is named for the part of the node that met it.
+"""
 
 import asyncio
 import random
@@ -8,35 +12,61 @@ from typing import TypeVar
 
 import structlog
 from kombu.exceptions import OperationalError
-from redis import RedisError
+from redis import RedisError, ResponseError
+
+from bucketline.address import NOT_PRIMARY
 
 T = TypeVar("T")
 REDIS_TROUBLE = (RedisError, OSError, OperationalError)
+REFUSAL_PAUSE = 1.0
+NO_CLUSTER = "Redis is in cluster mode, which is not supported"
+_PASSING = (
+    "BUSY ",
+    "MISCONF ",
+    "NOREPLICAS ",
+    "UNBLOCKED ",
+    "command not allowed when used memory",
+)
 log = structlog.get_logger()
 
 
+def is_refusal(error: Exception) -> bool:
+    return (
+        isinstance(error, ResponseError)
+        and not isinstance(error, NOT_PRIMARY)
+        and not cause_of(error).startswith(_PASSING)
+    )
+
+
+def cause_of(error: Exception) -> str:
+    """A pipeline's error quotes its commands, and so users' text, before the cause."""
+    return str(error).rpartition("caused error: ")[2].partition(" script: ")[0][:200]
+
+
 class Outages:
-    """When Redis last failed this node."""
+    """When Redis last failed this node, and what it refuses."""
 
     def __init__(self) -> None:
         self.last = self._logged = float("-inf")
+        self.refusals: dict[str, str] = {}  # what was tried, and the cause
 
-    def pause_after(self, error: Exception, failures: int) -> float:
-        self.last = time.monotonic()
-        if self.last - self._logged > 10:
-            self._logged = self.last
-            # A pipeline's error quotes its commands, and so users' text, before the cause.
-            cause = str(error).rpartition("caused error: ")[2]
-            log.warning("redis.unavailable", error=type(error).__name__, cause=cause[:200])
-        return min(0.05 * 2.0 ** min(failures, 8), 1.0) * random.uniform(0.5, 1)
+    def refused(self, what: str, cause: str) -> None:
+        if self.refusals.get(what) != cause:
+            self.refusals[what] = cause
+            log.error("redis.refused", what=what, cause=cause)
+
+    def allowed(self, what: str) -> None:
+        if self.refusals.pop(what, None):
+            log.info("redis.allowed", what=what)
 
     async def outlast(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Wait out outages. A refusal is raised."""
         failures = 0
         while True:
             try:
                 return await call()
             except REDIS_TROUBLE as error:
-                await asyncio.sleep(self.pause_after(error, failures))
+                await asyncio.sleep(self._pause_after(error, failures))
                 failures += 1
 
     def outlast_blocking(self, call: Callable[[], T]) -> T:
@@ -45,5 +75,26 @@ class Outages:
             try:
                 return call()
             except REDIS_TROUBLE as error:
-                time.sleep(self.pause_after(error, failures))
+                time.sleep(self._pause_after(error, failures))
                 failures += 1
+
+    async def insist(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
+        """Try again for as long as Redis refuses."""
+        while True:
+            try:
+                result = await call()
+            except ResponseError as error:
+                self.refused(what, cause_of(error))
+                await asyncio.sleep(REFUSAL_PAUSE)
+            else:
+                self.allowed(what)
+                return result
+
+    def _pause_after(self, error: Exception, failures: int) -> float:
+        if is_refusal(error):
+            raise error
+        self.last = time.monotonic()
+        if self.last - self._logged > 10:
+            self._logged = self.last
+            log.warning("redis.unavailable", error=type(error).__name__, cause=cause_of(error))
+        return min(0.05 * 2.0 ** min(failures, 8), 1.0) * random.uniform(0.5, 1)

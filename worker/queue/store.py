@@ -1,113 +1,199 @@
-"""This node's side of Redis: what it holds, and the scripts that change that."""
+"""This node's side of Redis: one method for each script."""
 
 import asyncio
 import itertools
+import json
+import math
+import secrets
 import time
 import uuid
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from bucketline.address import SOCKET_SECONDS
 from bucketline.errors import BucketlineError
-from bucketline.wire import queue_lists
 from config.settings import Settings
-from worker.node.job import Job
 from worker.queue import keys
 from worker.queue.outages import Outages
 
 CLAIM_BYTES = 2**20
+_BLOCK_SECONDS = 2
+_COPY_WAITS_SECONDS = 0.25  # for the copy that is being computed
+_SCRIPTS = ("claim", "admit", "promote", "settle", "release", "renew", "reports")
+Rules = dict[str | bytes, str | int]  # see `claim.lua`
+
+
+class Taken(NamedTuple):
+    tag: bytes  # its field in the node's lease
+    raw: bytes
+    size: int
+    history: bytes
+
+
+class Shown(NamedTuple):
+    fingerprint: bytes
+    raw: bytes
+    size: int
+
+
+class Walk(NamedTuple):
+    length: int  # of the list, afterwards
+    ended: bool  # the cursor has passed every message
+    taken: list[Taken]
+    shown: list[Shown]
+
+
+class Settlement(NamedTuple):
+    tag: bytes
+    id: str
+    result: bytes = b""
+    dead_letter: bytes = b""
+    sends: Sequence[tuple[str, bytes]] = ()  # each a list and a message
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (*self[:4], len(self.sends), *itertools.chain(*self.sends))
+
+
+class Renewal(NamedTuple):
+    was_unknown: bool  # Redis had no report of this node
+    recovered: int  # jobs of dead nodes that went back to their lists
+    lengths: list[int]
 
 
 class Store:
-    """Every call waits for Redis for as long as it takes, and is safe to send twice."""
+    """Every call waits out outages, raises a refusal, and is safe to send twice."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, client: Any) -> None:
         self.node = uuid.uuid4().hex[:16]
-        self.held: dict[bytes, Job] = {}
         self.outages = Outages()
-        self.client = settings.address.connect_async()
+        self.client = client
         self._settings = settings
         self._lease_ms = round(settings.lease_seconds * 1000)
-        self._scripts = {
-            name: self.client.register_script(keys.script(name))
-            for name in ("claim", "admit", "settle", "renew", "release")
-        }
-        self._claims = itertools.count()
-        self._claiming = asyncio.Lock()  # while a claim is under way, `held` is behind Redis
+        self._scripts = {name: client.register_script(keys.script(name)) for name in _SCRIPTS}
+        self._tags: set[bytes] = set()  # of the messages that this node knows it holds
+        self._numbers = itertools.count()
+        self._under_way: set[int] = set()  # the claims that have no reply yet
 
     async def require_format(self) -> None:
-        found = await self.outages.outlast(lambda: self.client.get(keys.FORMAT))
+        found = await self.outages.outlast(partial(self.client.get, keys.FORMAT))
         if found not in (None, b"%d" % keys.FORMAT_VERSION):
             raise BucketlineError(
                 f"{keys.FORMAT} is {found!r}, not {keys.FORMAT_VERSION}: upgrade this node"
             )
 
-    async def claim(
-        self, queue: str, count: int, marks: list[bytes] | None = None, tasks: Iterable[str] = ()
-    ) -> list[tuple[Job, bytes]]:
-        """The oldest messages of a queue. With `marks`, only `tasks`, from among the newest.
-
-        The marks say how far each list has been looked through, and are updated.
-        """
-        sift = [*marks, *(f'"{task}"' for task in tasks)] if marks else []
-        sizes = (count, CLAIM_BYTES, self._settings.max_message_bytes)
-        async with self._claiming:
-            number = f"{next(self._claims):012}"
-            new_marks, flat = await self._call(
-                "claim", [self._lease_ms, number, *sizes, *sift], queue_lists(queue)
+    async def claim(self, key: str, cursor: str, rules: Rules) -> Walk:
+        """Walk a list from a cursor."""
+        self._under_way.add(number := next(self._numbers))
+        sizes = CLAIM_BYTES, self._settings.max_message_bytes
+        arguments = [self._lease_ms, f"{number:012}", *sizes, cursor]
+        try:
+            length, ended, taken, shown = await self._call(
+                "claim", [*arguments, *itertools.chain(*rules.items())], [key]
             )
-            if marks:
-                marks[:] = new_marks
-            claimed, now, fields = [], time.monotonic(), iter(flat)
-            for tag, raw, size, history in zip(fields, fields, fields, fields, strict=True):
-                job = self.held[tag] = Job(tag, size, now)
-                if history:
-                    job.deaths, job.strikes, job.life = map(int, history.split())
-                claimed.append((job, raw))
-        return claimed
+        finally:
+            self._under_way.remove(number)
+        self._tags.update(taken[::4])
+        return Walk(length, bool(ended), _grouped(taken, Taken), _grouped(shown, Shown))
 
-    async def admit(self, jobs: Sequence[Job]) -> dict[int, bytes]:
-        """By position, why some of the jobs are not to be computed now."""
-        pairs = [part for job in jobs for part in (job.message.id, job.tag)]
-        return dict(await self._call("admit", pairs))
-
-    async def settle(self, settled: Sequence[tuple[Job, bytes, bytes]]) -> None:
-        """Store each job's result and dead letter, where it has them, and ack it."""
+    async def admit(self, jobs: Sequence[tuple[bytes, str, float | None]]) -> dict[int, str]:
+        """Takes each job's tag, id and later due time. By position, why some do not start."""
         fields = [
-            part for job, result, why in settled for part in (job.tag, job.message.id, result, why)
+            part for tag, job_id, due in jobs for part in (tag, job_id, _ms(due) if due else "")
         ]
-        await self._call("settle", [self._settings.result_ttl_seconds, *fields])
-        for job, _, _ in settled:
-            del self.held[job.tag]
+        replies = await self._call("admit", [_ms(time.time() + _COPY_WAITS_SECONDS), *fields])
+        verdicts = {position: verdict.decode() for position, verdict in replies}
+        self._tags -= {jobs[at][0] for at, verdict in verdicts.items() if verdict == "SCHEDULED"}
+        return verdicts
 
-    async def renew(self, queues: list[str], report: bytes, trial: bytes) -> tuple[int, int]:
-        """How many nodes are alive, and how many jobs of dead ones went back to their queues."""
+    async def promote(self) -> float | None:
+        """Queue some of the scheduled jobs that are due. Returns when the next one is."""
+        due = await self._call("promote", [math.floor(time.time() * 1000)])
+        return None if due is None else float(due) / 1000
+
+    async def settle(self, settlements: Sequence[Settlement]) -> dict[int, str]:
+        """By position, why Redis refused some. Those stay leased."""
+        fields = [part for each in settlements for part in each.arguments()]
+        replies = await self._call("settle", [self._settings.result_ttl_seconds, *fields])
+        refused = {position: cause.decode(errors="replace") for position, cause in replies}
+        self._tags -= {each.tag for at, each in enumerate(settlements) if at not in refused}
+        return refused
+
+    async def hand_back(self, jobs: Sequence[tuple[bytes, str]]) -> None:
+        """Takes each job's tag and id. If Redis refuses, a later renewal tries again."""
+        try:
+            if jobs:
+                await self._call("release", list(itertools.chain(*jobs)))
+        finally:
+            self._tags -= {tag for tag, _ in jobs}
+
+    async def renew(self, lists: Iterable[str], report: bytes, trial: bytes) -> Renewal:
+        """Also hands back what a claim took when its reply was lost."""
 
         def call() -> Any:
             # An outage ends every node's lease. Give the others time to come back and renew.
             steady = time.monotonic() - self.outages.last > self._settings.lease_seconds / 3
-            return self._scripts["renew"](
-                queues, [self.node, self._lease_ms, report, trial, int(steady)]
-            )
+            arguments = [self.node, self._lease_ms, report, trial, int(steady), *lists]
+            return self._scripts["renew"]((), arguments)
 
-        nodes, returned = await self.outages.outlast(call)
-        return nodes, returned
+        known = set(self._tags)
+        was_unknown, recovered, tags, lengths = await self.outages.outlast(call)
+        strays = set(tags) - known - self._tags
+        await self.hand_back(
+            [(tag, "") for tag in strays if int(tag.partition(b".")[0]) not in self._under_way]
+        )
+        return Renewal(bool(was_unknown), recovered, lengths)
 
-    async def release(self, jobs: Iterable[Job] = ()) -> None:
-        """Hand these jobs back, and any that a claim took when its reply was lost."""
-        for job in jobs:
-            job.state = "done"
-            del self.held[job.tag]
-        async with self._claiming:
-            known = set(self.held)
-            tags = await self.outages.outlast(lambda: self.client.hkeys(keys.HELD + self.node))
-            if unknown := [tag for tag in tags if tag not in known]:
-                await self._call("release", unknown)
+    async def reports(self, seconds: float) -> list[dict[str, Any]]:
+        """The other nodes' reports, with those of nodes that left within so many seconds."""
+        return list(map(json.loads, await self._call("reports", [_ms(seconds)])))
 
     async def leave(self) -> None:
         """Hand back everything, and end the lease."""
         await self._call("release", [])
 
+    async def watch(self, key: str) -> None:
+        """Return when a list is not empty, or in a few seconds."""
+        await self.outages.outlast(partial(self._until_not_empty, key))
+
+    async def _until_not_empty(self, key: str) -> None:
+        """Moving a list's last item to its own end blocks like a pop, and takes nothing.
+
+        The reply is the message, which may be huge. It is skipped unparsed, up to an echo.
+        """
+        pool = self.client.connection_pool
+        end = secrets.token_hex(16).encode()
+        connection = await pool.get_connection()
+        try:
+            commands = [("BLMOVE", key, key, "RIGHT", "RIGHT", _BLOCK_SECONDS), ("ECHO", end)]
+            await connection.send_packed_command(connection.pack_commands(commands))
+            tail = b""
+            while not tail.endswith(end + b"\r\n"):
+                async with asyncio.timeout(_BLOCK_SECONDS + SOCKET_SECONDS):
+                    chunk = await connection._reader.read(2**16)
+                if not chunk:
+                    raise ConnectionError("Redis closed the connection")
+                if (not tail and chunk.startswith(b"-")) or b"\r\n-NOPERM" in chunk[-200:]:
+                    # Refused, as by a full Redis, a replica or an ACL: poll, on a new connection.
+                    await connection.disconnect()
+                    await asyncio.sleep(0.2)
+                    return
+                tail = (tail + chunk)[-64:]
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        finally:
+            await pool.release(connection)
+
     async def _call(self, script: str, arguments: list[Any], lists: Sequence[str] = ()) -> Any:
         return await self.outages.outlast(
-            lambda: self._scripts[script](lists, [self.node, *arguments])
+            partial(self._scripts[script], lists, [self.node, *arguments])
         )
+
+
+def _ms(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+def _grouped(flat: list[Any], kind: Any) -> list[Any]:
+    return list(map(kind._make, zip(*[iter(flat)] * len(kind._fields), strict=True)))

@@ -1,1 +1,1 @@
-"""Stations: each model and bank has one, where its jobs wait and run."""
+"""Stations: each model, bank and guest task has one, which runs its jobs."""

@@ -1,203 +1,183 @@
-"""What stations share: a line of waiting jobs, and loading on demand."""
+"""What stations share: loading on demand, and room for the jobs that they are about to run."""
 
 import asyncio
-import time
+import itertools
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Callable
+from enum import StrEnum
 from typing import Any, TypeVar
 
 import structlog
 
 from bucketline.errors import ModelUnavailable
 from config.names import DEFAULT, TOY
-from config.settings import Settings
-from worker.celery.events import Events
-from worker.celery.revocation import reason_to_stop
+from models.sources import HubUnreachable
+from worker.node.context import Context
 from worker.node.job import HEAVY_BYTES, Job
-from worker.node.outbox import Outbox
-from worker.node.threads import Threads
-from worker.node.trials import Trials
+from worker.node.outcomes import Outcome
+from worker.queue.keys import Line
 
 T = TypeVar("T")
-_LOAD_PAUSES = (0, 0.5, 1)
-_PRELOAD_PAUSE = 30
-_MOST_HEAVY = 4  # large jobs being prepared; more wait in line, and hold up those behind them
-# While a model loads, this many of its jobs are set aside, so that others can be reached.
-_MOST_ASIDE, _MOST_ASIDE_BYTES = 256, 32 * 2**20
+_TRIES = 3
+_LONGEST_PAUSE = 10
+RETRY_SECONDS = 30  # after a failure, unless a job has no other node to turn to
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class Context:
-    """The parts of the node that a station works with."""
-
-    settings: Settings
-    outbox: Outbox
-    events: Events
-    trials: Trials
-    heavy: Threads
-    loaders: Threads
-    spawn: Callable[[Coroutine[Any, Any, None]], object]
-    on_room: Callable[[], None]  # a station's line has emptied
+class Load(StrEnum):
+    IDLE = "idle"
+    LOADING = "loading"
+    READY = "ready"
+    FAILED = "failed"
+    RETRYING = "retrying"  # to the fleet, it has still failed
 
 
 class Station(ABC):
+    """Room is in the station's own unit, of which it holds about `capacity` for each line."""
+
+    capacity: float
+    typical_weight: float = 1
+
     def __init__(self, context: Context, family: str, name: str, source: str) -> None:
         self.context, self.family, self.name, self.source = context, family, name, source
-        self.waiting: deque[Job] = deque()
-        self.ready = self.loading = self.preloaded = self.failed = False
-        self._next_preload = 0.0
-        self._heavy = 0
+        self.state = Load.IDLE
+        self.preloaded = False
+        self.reason: str | None = None  # why the last try at loading failed
+        self.tried = float("-inf")  # when that try ended
+        self._hub_down_since: float | None = None
+        self._weights: dict[Job, float] = {}
+        self._held: dict[Line, float] = {}
 
     @abstractmethod
     async def load(self) -> None:
         """Raise `ModelUnavailable` if another try would not help."""
 
     @abstractmethod
-    def start(self, job: Job) -> None: ...
+    async def answer(self, job: Job) -> Outcome:
+        """Raises the job's error, or `NotHere`."""
+
+    def answers_at_once(self, job: Job) -> bool:
+        """Whether `answer` will return without waiting for anything."""
+        return False
 
     @property
-    def running(self) -> int:
-        return self._heavy
+    def ready(self) -> bool:
+        return self.state is Load.READY
 
-    def has_room_for(self, job: Job) -> bool:
-        return self._heavy < _MOST_HEAVY or job.size < HEAVY_BYTES
+    def room(self, line: Line) -> int:
+        """About how many more jobs it wants from a line. A sliver is not worth a claim."""
+        free = self.capacity - self._held_before(line)
+        if not self.ready or free < self.capacity / 8:
+            return 0
+        return max(int(free / self.typical_weight), 1)
 
-    def offer(self, job: Job) -> None:
-        self.waiting.append(job)
-        self.pump()
+    def reserve(self, job: Job) -> bool:
+        """Jobs may be larger than `room` took them for, so more than `capacity` is let in."""
+        if not self.ready or self._held_before(job.line) >= 2 * self.capacity:
+            return False
+        self.weigh(job, self.capacity / 4 if job.size >= HEAVY_BYTES else self.typical_weight)
+        return True
 
-    def pump(self) -> None:
-        """Start the waiting jobs that there is room for."""
-        if not self.waiting:
-            return
-        if not self.ready:
-            self._load_soon()
-            return
-        context, waiting = self.context, self.waiting
-        while waiting and context.trials.allows(waiting[0]) and self.has_room_for(waiting[0]):
-            job = waiting.popleft()
-            if job.state == "done" or context.trials.detains(job, self.put_first):
-                continue
-            if reason := reason_to_stop(job):
-                context.outbox.fail(job, reason)
-                continue
-            if not job.started:
-                context.events.started(job)
-            job.state, job.started = "running", time.monotonic()
-            self.start(job)
-        if not waiting:
-            context.on_room()
+    def weigh(self, job: Job, weight: float) -> None:
+        change = weight - self._weights.get(job, 0)
+        self._weights[job] = weight
+        self._held[job.line] = self._held.get(job.line, 0) + change
+        if change < 0:
+            self.context.on_room()
 
-    def backlog(self, queue: str) -> set[str]:
-        """The tasks that this station wants no more of from a queue."""
-        if not self.waiting:
-            return set()
-        if (
-            not self.ready
-            and len(self.waiting) < _MOST_ASIDE
-            and sum(job.size for job in self.waiting) < _MOST_ASIDE_BYTES
-        ):
-            return set()
-        return next(({job.message.task} for job in self.waiting if job.queue == queue), set())
+    def release(self, job: Job) -> None:
+        if job in self._weights:
+            self._held[job.line] -= self._weights.pop(job)
+            self.context.on_room()
 
-    def give_up(self, waited_since: float) -> list[Job]:
-        """Take out the jobs that have waited too long. Those under suspicion keep their record."""
-        stale = [
-            job
-            for job in self.waiting
-            if job.since < waited_since and not (job.alone or job.deaths)
-        ]
-        if stale:
-            gone = set(stale)
-            self.waiting = deque(job for job in self.waiting if job not in gone)
-        return [job for job in stale if job.state != "done"]
+    def _held_before(self, line: Line) -> float:
+        """Less urgent work takes no room from a line, and nor does another queue's equal."""
+        held = 0.0
+        for other, weight in self._held.items():
+            if other.priority < line.priority or other == line:
+                held += weight
+        return held
 
-    def tick(self) -> None:
-        if self.preloaded and not self.ready and time.monotonic() > self._next_preload:
-            self._load_soon()
-        self.pump()
-
-    def close(self) -> None:
-        self.ready = self.preloaded = False
-
-    def report(self) -> dict[str, Any]:
-        state = (
-            "ready"
-            if self.ready
-            else "loading"
-            if self.loading
-            else "failed"
-            if self.failed
-            else "idle"
-        )
-        return {"family": self.family, "name": self.name, "source": self.source, "state": state}
-
-    def compute(self, job: Job, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """Do a job's Python work, on a thread if it is large. An error fails that job alone."""
-
-        def conclude(result: Callable[[], T]) -> None:
-            try:
-                then(result())
-            except Exception as error:
-                self.context.outbox.fail(job, error)
-
-        def on_done(future: asyncio.Future[T]) -> None:
-            self._heavy -= 1
-            conclude(future.result)
-            self.pump()
-
-        if job.size < HEAVY_BYTES:
-            conclude(work)
-        else:
-            self._heavy += 1
-            self.context.heavy.run(work).add_done_callback(on_done)
-
-    def put_first(self, job: Job) -> None:
-        job.state = "waiting" if job.state == "running" else job.state
-        self.waiting.appendleft(job)
-        self.pump()
-
-    def _load_soon(self) -> None:
-        if not self.loading:
-            self.loading = True
+    def want(self, at_once: bool = False) -> None:
+        """Load, if that is due. `at_once` does not wait after a failure."""
+        is_due = at_once or self.context.now() > self.tried + RETRY_SECONDS
+        if self.state is Load.IDLE or (self.state is Load.FAILED and is_due):
+            self.state = Load.LOADING if self.state is Load.IDLE else Load.RETRYING
             self.context.spawn(self._load_with_retries())
 
-    async def _load_with_retries(self) -> None:
-        named, started = log.bind(family=self.family, model=self.name), time.monotonic()
-        named.info("model.loading", source=self.source)
-        for pause in _LOAD_PAUSES:
-            await asyncio.sleep(pause)
-            try:
-                async with asyncio.timeout(self.context.settings.load_timeout_seconds):
-                    await self.load()
-            except Exception as error:
-                reason = str(error) or "it took too long (BUCKETLINE_LOAD_TIMEOUT_SECONDS)"
-                if isinstance(error, ModelUnavailable):
-                    break
-            else:
-                self.ready, self.loading, self.failed = True, False, False
-                log.info(
-                    "model.ready", seconds=round(time.monotonic() - started, 2), **self.report()
-                )
-                self.pump()
-                return
-        self.loading, self.failed = False, True
-        self._next_preload = time.monotonic() + _PRELOAD_PAUSE
-        named.error("model.unavailable", reason=reason)
-        while self.waiting:
-            self.context.outbox.fail(self.waiting.popleft(), self.unavailable(reason))
-        self.context.on_room()
+    def tick(self) -> None:
+        if self.preloaded:
+            self.want()
 
-    def unavailable(self, reason: object) -> ModelUnavailable:
+    def progress(self) -> int | None:
+        """A number that must keep changing, or None if nothing is expected of the station."""
+        return None
+
+    def close(self) -> None:
+        self.preloaded = False
+
+    def report(self) -> dict[str, Any]:
+        state = Load.FAILED if self.state is Load.RETRYING else self.state
+        known = {"family": self.family, "name": self.name, "source": self.source, "state": state}
+        return known | ({"reason": self.reason} if self.reason else {})
+
+    def unavailable(self) -> ModelUnavailable:
         setting = (
             "built in" if self.name == self.source == TOY else _setting_of(self.family, self.name)
         )
         return ModelUnavailable(
-            f"cannot load the {self.family} {self.source} ({setting}): {reason}"
+            f"cannot load the {self.family} {self.source} ({setting}): {self.reason}"
         )
+
+    def fail(self, reason: str) -> None:
+        self.reason, self.tried = reason, self.context.now()
+        log.error("model.unavailable", family=self.family, model=self.name, reason=reason)
+        self.become(Load.FAILED)
+
+    def become(self, state: Load) -> None:
+        self.state = state
+        self.context.on_news()
+        self.context.on_room()
+
+    async def compute(self, job: Job, work: Callable[[], T]) -> T:
+        """Do a job's Python work, on a thread if it is large."""
+        return work() if job.size < HEAVY_BYTES else await self.context.encoders.run(work)
+
+    async def _load_with_retries(self) -> None:
+        named, started = log.bind(family=self.family, model=self.name), self.context.now()
+        named.info("model.loading", source=self.source)
+        if started > self.tried + self.context.settings.model_wait_seconds:
+            self._hub_down_since = None  # that was another outage
+        for tries in itertools.count(1):
+            limit = asyncio.timeout(self.context.settings.load_timeout_seconds)
+            try:
+                async with limit:
+                    await self.load()
+                break
+            except Exception as error:
+                self.reason = (
+                    "it took too long (BUCKETLINE_LOAD_TIMEOUT_SECONDS)"
+                    if limit.expired()
+                    else str(error) or type(error).__name__
+                )
+                if self._waits_for_hub(error):
+                    named.warning("model.waiting", reason=self.reason)
+                    self.become(Load.LOADING)
+                elif isinstance(error, ModelUnavailable) or tries >= _TRIES:
+                    self.fail(self.reason)
+                    return
+            await asyncio.sleep(min(0.25 * 2 ** min(tries, 8), _LONGEST_PAUSE))
+        self.reason = self._hub_down_since = None
+        self.become(Load.READY)
+        log.info("model.ready", seconds=round(self.context.now() - started, 2), **self.report())
+
+    def _waits_for_hub(self, error: Exception) -> bool:
+        if not isinstance(error, HubUnreachable):
+            return False
+        now = self.context.now()
+        if self._hub_down_since is None:
+            self._hub_down_since = now
+        return now < self._hub_down_since + self.context.settings.model_wait_seconds
 
 
 def _setting_of(family: str, name: str) -> str:

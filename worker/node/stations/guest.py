@@ -1,50 +1,56 @@
-"""The station of Celery's built-in tasks, and of any that an operator adds with `--include`."""
+"""The station of a guest: one of Celery's built-in tasks, or one added with `--include`."""
 
 import asyncio
-from functools import partial
 
 import structlog
 
 from worker.celery.canvas import Canvas
 from worker.celery.messages import Unreadable
+from worker.node.context import Context
 from worker.node.job import Job
 from worker.node.outcomes import Outcome
-from worker.node.stations.base import Context, Station
+from worker.node.stations.base import Load, Station
 from worker.node.threads import Threads
 
 log = structlog.get_logger()
 
 
-class ForeignStation(Station):
-    def __init__(self, context: Context, canvas: Canvas) -> None:
-        super().__init__(context, "celery", "tasks", "celery")
-        self._canvas, self._tracing = canvas, 0
+class GuestStation(Station):
+    capacity = 4  # threads
+
+    def __init__(self, context: Context, task: str, canvas: Canvas) -> None:
+        super().__init__(context, "task", task, task)
+        self.state, self._canvas = Load.READY, canvas
+        self._threads = Threads(task, 256)
+        self._tracing: set[Job] = set()
 
     async def load(self) -> None:
-        self._threads = Threads("tasks", 4)
+        """Celery has imported the task."""
 
-    @property
-    def running(self) -> int:
-        # Not counted: `celery.map` waits for jobs of ours, so a trial must not wait for it.
-        return 0
+    def reserve(self, job: Job) -> bool:
+        if has_room := self.room(job.line) > 0:
+            self.weigh(job, 1)
+        return has_room
 
-    def has_room_for(self, job: Job) -> bool:
-        return self._tracing < self._threads.count
+    def release(self, job: Job) -> None:
+        """A thread cannot be stopped, so an interrupted job keeps its room until it returns."""
+        if job not in self._tracing:
+            super().release(job)
 
-    def start(self, job: Job) -> None:
-        self._tracing += 1
-        self._threads.run(self._canvas.trace, job).add_done_callback(partial(self._traced, job))
+    async def answer(self, job: Job) -> Outcome:
+        def on_return(_: object) -> None:
+            self._tracing.remove(job)
+            self.release(job)
 
-    def _traced(self, job: Job, tracing: asyncio.Future[str]) -> None:
-        self._tracing -= 1
-        if error := tracing.exception():
-            self.context.outbox.fail(
-                job, Unreadable(f"Celery cannot run it ({type(error).__name__})")
-            )
-        elif (state := tracing.result()) == "REJECTED":
-            self.context.outbox.fail(job, Unreadable("the task rejected it"))
-        else:
-            if state == "FAILURE":
-                log.warning("task.failed", id=job.message.id, task=job.message.task)
-            self.context.outbox.finish(job, Outcome(state, stored=True), follow=False)
-        self.pump()
+        self._tracing.add(job)
+        tracing = self._threads.run(self._canvas.trace, job)
+        tracing.add_done_callback(on_return)
+        try:
+            state = await asyncio.shield(tracing)
+        except Exception as error:
+            raise Unreadable(f"Celery cannot run it ({type(error).__name__})") from None
+        if state == "REJECTED":
+            raise Unreadable("the task rejected it")
+        if state == "FAILURE":
+            log.warning("task.failed", id=job.message.id, task=job.message.task)
+        return Outcome(state, stored=True, followed=True)

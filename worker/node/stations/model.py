@@ -1,5 +1,6 @@
 """The station of a model: jobs become rows, rows run in batches, logits become results."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +17,17 @@ from models.runtimes.base import Loaded, Request
 from tasks import KINDS
 from tasks.kind import ModelKind, Plan
 from worker.node import metrics
+from worker.node.context import Context
 from worker.node.cores import Cores
-from worker.node.job import Job
-from worker.node.process import ModelFault, ModelProcess
-from worker.node.stations.base import Context, Station
-from worker.node.stations.pace import Pace
+from worker.node.job import Job, NotHere
+from worker.node.outcomes import Outcome
+from worker.node.process import ModelFault, Process
+from worker.node.stations.base import Load, Station
+from worker.node.stations.pace import HELD_SECONDS, Pace
+from worker.queue.keys import Line
 
 MOST_FAULTS = 3
+_OUTRANKED_SECONDS = 2 * HELD_SECONDS
 log = structlog.get_logger()
 
 
@@ -32,19 +37,22 @@ class Run:
 
     job: Job
     plan: Plan
+    done: asyncio.Future[None]
     logits: list[Any]
     missing: int
-    tokens: int
     encode_seconds: float
+    tokens: int = 0
     model_seconds: float = 0  # its share of its batches
     first_sent: float = 0
     bucket: int = 0
 
 
-Ticket = tuple[Batch, list[Entry[Run]]]
+Sent = tuple[Batch, list[Entry[Run]]]
 
 
 class ModelStation(Station):
+    """Its room is in tokens."""
+
     _loaded: Loaded
     _batcher: Batcher[Run]
 
@@ -53,6 +61,7 @@ class ModelStation(Station):
     ) -> None:
         super().__init__(context, family, name, source)
         self._cores, self._pace, self._labels = cores, Pace(cores.streams), (family, name)
+        self.capacity, self.typical_weight = self._pace.most_held, self._pace.most_held / 4
         self._request = partial(
             Request.of,
             context.settings,
@@ -66,17 +75,20 @@ class ModelStation(Station):
             for task, kind in KINDS.items()
             if isinstance(kind, ModelKind) and kind.family == family
         }
-        self._process: ModelProcess | None = None
-        self._runs: dict[Run, int] = {}  # each with the tokens it counts for
-        self._load = 0
-        self._alone: Job | None = None
-        cores.customers.append(self)
+        self._process: Process | None = None
+        self._runs: dict[Run, None] = {}
+        self._has_stale_rows = False
+        self._batches = 0
+        self._isolated: dict[Job, int] = {}  # in flight at a fault; how often each was alone then
+        self._isolation = asyncio.Lock()
+        cores.models.append(self)
 
     async def load(self) -> None:
         settings = self.context.settings
         timeouts = settings.batch_timeout_seconds, settings.load_timeout_seconds
-        request = self._request(warm=self.preloaded)
-        process = self._process = ModelProcess(request, timeouts, self._on_answer, self._on_fault)
+        process = self._process = self.context.start_process(
+            self._request(warm=self.preloaded), timeouts, self._on_answer, self._on_fault
+        )
         try:
             loaded = await process.loaded
             self._encoders = {
@@ -92,52 +104,115 @@ class ModelStation(Station):
             raise ModelFault("its process ended")
         self._loaded, self._batcher = loaded, Batcher(loaded.buckets)
 
-    @property
-    def running(self) -> int:
-        return super().running + len(self._runs)
+    def room(self, line: Line) -> int:
+        return 0 if self._isolated else super().room(line)
 
-    def has_room_for(self, job: Job) -> bool:
-        if job.alone or (self._alone and self._alone.state == "running"):
-            return not self.running and not self.in_flight
-        return self._load < self._pace.most_held and super().has_room_for(job)
+    def reserve(self, job: Job) -> bool:
+        return not self._isolated and super().reserve(job)
 
-    def start(self, job: Job) -> None:
-        self._alone = job if job.alone else None
-        task, batcher = job.message.task, self._batcher
+    def release(self, job: Job) -> None:
+        self._isolated.pop(job, None)
+        super().release(job)
 
-        def encode() -> tuple[Plan, float]:
-            started = time.perf_counter()
-            plan = self._kinds[task].plan(
-                job.arguments, self._encoders[task], self.context.settings
-            )
-            return plan, time.perf_counter() - started
+    async def answer(self, job: Job) -> Outcome:
+        try:
+            return await self._run(job)
+        except ModelFault:
+            async with self._isolation:
+                return await self._run_alone(job)
 
-        def enqueue(encoded: tuple[Plan, float]) -> None:
-            if job.state == "done":
-                return
-            if not self.ready or batcher is not self._batcher:  # the model was lost meanwhile
-                self.put_first(job)
-                return
-            plan, seconds = encoded
-            run = Run(job, plan, [None] * len(plan.rows), len(plan.rows), 0, seconds)
-            run.tokens = batcher.add(run, plan.rows)
-            # A huge job counts as a modest one, or nothing would be let in beside it.
-            self._runs[run] = min(run.tokens, self._pace.most_held // 4)
-            self._load += self._runs[run]
-            if plan.rows:
-                self._cores.dispatch_soon()
-            else:
-                self._conclude(run)
+    async def _run_alone(self, job: Job) -> Outcome:
+        """Which of the jobs in flight caused a fault shows when each has the model to itself."""
+        while True:
+            self.want()
+            while self.state is Load.LOADING:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            try:
+                return await self._run(job)
+            except ModelFault as fault:
+                if self._isolated[job] >= MOST_FAULTS:
+                    raise InferenceFailed(
+                        f"run alone, the job failed {MOST_FAULTS} times; the last time: {fault}"
+                    ) from None
 
-        self.compute(job, encode, enqueue)
+    async def _run(self, job: Job) -> Outcome:
+        process = self._require_process(job)
+        plan, seconds = await self.compute(job, partial(self._encode, job))
+        if self._require_process(job) is not process:
+            raise NotHere
+        rows, done = len(plan.rows), asyncio.get_running_loop().create_future()
+        run = Run(job, plan, done, [None] * rows, rows, seconds)
+        if rows:
+            self._enqueue(run)
+            try:
+                await done
+            finally:
+                del self._runs[run]
+                self._has_stale_rows |= run.missing > 0
+        return Outcome("SUCCESS", plan.decode(run.logits) | {"meta": self._meta(run)})
+
+    def _require_process(self, job: Job) -> Process | None:
+        if not self.ready or (self._isolated and job not in self._isolated):
+            raise NotHere
+        return self._process
+
+    def _encode(self, job: Job) -> tuple[Plan, float]:
+        task, started = job.message.task, time.perf_counter()
+        plan = self._kinds[task].plan(job.arguments, self._encoders[task], self.context.settings)
+        return plan, time.perf_counter() - started
+
+    def _enqueue(self, run: Run) -> None:
+        line = run.job.line
+        was_idle = not self._batcher.tokens_of(line)
+        run.tokens = self._batcher.add(run, run.plan.rows, line)
+        self._runs[run] = None
+        self._pace.arrive(line, run.tokens, was_idle, self.context.now())
+        # A huge job counts as a modest one, or nothing would be let in beside it.
+        weight = min(run.tokens, self.capacity // 4)
+        self.weigh(run.job, weight)
+        self.typical_weight += (weight - self.typical_weight) / 4
+        self._cores.dispatch_soon()
+
+    def _meta(self, run: Run) -> dict[str, Any]:
+        job, loaded = run.job, self._loaded
+        waited = max((run.first_sent or job.started) - job.claimed - run.encode_seconds, 0)
+        metrics.labelled(metrics.WAIT, *self._labels).observe(waited)
+        metrics.labelled(metrics.ENCODE, *self._labels).observe(run.encode_seconds)
+        return {
+            "model": self.source if self.name == DEFAULT else self.name,
+            "runtime": loaded.runtime,
+            "precision": loaded.precision,
+            "bucket": run.bucket,
+            "tokens": run.tokens,
+            "rows": len(run.logits),
+            "truncated": run.plan.truncated,
+            "wait_ms": round(waited * 1000, 3),
+            "encode_ms": round(run.encode_seconds * 1000, 3),
+            "model_ms": round(run.model_seconds * 1000, 3),
+        }
 
     def tick(self) -> None:
-        if ended := [run for run in self._runs if run.job.state == "done"]:
-            self._batcher.drop(lambda run: run.job.state == "done")
-            self._load -= sum(map(self._runs.pop, ended))
+        if self._has_stale_rows:
+            self._has_stale_rows = False
+            self._batcher.drop(lambda run: run not in self._runs)
+        if self.has_rows():
+            self._let_go_of_outranked()
         if self._process:
             self._process.check_deadlines()
         super().tick()
+
+    def _let_go_of_outranked(self) -> None:
+        """More urgent work may keep a job here for ever, while another node could run it."""
+        priority = self._batcher.next_line().priority
+        long_ago = self.context.now() - _OUTRANKED_SECONDS
+        for run in self._runs:
+            job = run.job
+            if job.line.priority > priority and job.started < long_ago and not run.first_sent:
+                job.interrupt(NotHere())
+
+    def progress(self) -> int | None:
+        """A batch in flight has a deadline of its own."""
+        return self._batches if self._runs and not self.in_flight else None
 
     def close(self) -> None:
         super().close()
@@ -160,21 +235,28 @@ class ModelStation(Station):
         return self.ready and self._batcher.tokens > 0
 
     def can_queue_ahead(self) -> bool:
-        """Never for huge jobs alone: a small one would then wait for two of their batches."""
-        return self._pace.is_quick and self._batcher.modest_tokens > self._pace.most_held // 8
+        """Never where a small or an urgent job would then wait for two batches."""
+        return (
+            self._pace.is_quick
+            and self._batcher.modest_tokens > self.capacity // 8
+            and not self._pace.live_tokens(self._batcher.next_line(), self.context.now())
+        )
 
     def send_batch(self) -> None:
         assert self._process
-        now = time.monotonic()
-        batch, entries = ticket = self._batcher.take(self._pace.share(self._batcher.tokens, now))
+        now, line = self.context.now(), self._batcher.next_line()
+        share = self._pace.share(line, self._batcher.tokens_of(line), now)
+        batch, entries = sent = self._batcher.take(share)
         self._pace.start(batch, sum([entry.length for entry in entries]), now)
         for entry in entries:
             entry.owner.first_sent = entry.owner.first_sent or now
-        self._process.send(batch, ticket)
+        self._process.send(batch, sent)
 
-    def _on_answer(self, ticket: Ticket, answer: Answer) -> None:
-        batch, entries = ticket
+    def _on_answer(self, sent: Sent, answer: Answer) -> None:
+        batch, entries = sent
         self._pace.record(batch, answer.seconds)
+        self.capacity = self._pace.most_held
+        self._batches += 1
         self._cores.dispatch()  # now, so that the model works while this batch is decoded
         length, tokens = batch.bucket.length, sum([entry.length for entry in entries])
         metrics.count_batch(self._labels, length, len(entries), tokens, batch.slots, answer.seconds)
@@ -185,54 +267,32 @@ class ModelStation(Station):
             run.model_seconds += answer.seconds * entry.length / tokens
             run.bucket = max(run.bucket, length)
             run.missing -= 1
-            if not run.missing and run in self._runs:
-                self._conclude(run)
-        self.pump()
+            if not run.missing and not run.done.done():
+                run.done.set_result(None)
 
-    def _conclude(self, run: Run) -> None:
-        self._load -= self._runs.pop(run)
-        job, loaded = run.job, self._loaded
-        waited = max((run.first_sent or job.started) - job.since - run.encode_seconds, 0)
-        metrics.labelled(metrics.WAIT, *self._labels).observe(waited)
-        metrics.labelled(metrics.ENCODE, *self._labels).observe(run.encode_seconds)
-        meta = {
-            "model": self.source if self.name == DEFAULT else self.name,
-            "runtime": loaded.runtime,
-            "precision": loaded.precision,
-            "bucket": run.bucket,
-            "tokens": run.tokens,
-            "rows": len(run.logits),
-            "truncated": run.plan.truncated,
-            "wait_ms": round(waited * 1000, 3),
-            "encode_ms": round(run.encode_seconds * 1000, 3),
-            "model_ms": round(run.model_seconds * 1000, 3),
-        }
-        try:
-            self.context.outbox.succeed(job, run.plan.decode(run.logits) | {"meta": meta})
-        except Exception as error:
-            self.context.outbox.fail(job, error)
-
-    def _on_fault(self, error: Exception, tickets: list[Ticket]) -> None:
-        """Every job starts afresh in a new process. Those in flight go first, each alone."""
-        self._process, self.ready = None, False
+    def _on_fault(self, error: Exception, in_flight: list[Sent]) -> None:
+        """The jobs in flight stay, to run alone in a new process. The others go back."""
+        self._process = None
+        if not self.ready:  # `load` is about to notice
+            return
         self._pace.abandon()
-        present = dict.fromkeys(entry.owner.job for _, entries in tickets for entry in entries)
+        present = {entry.owner for _, entries in in_flight for entry in entries}
         metrics.labelled(metrics.RESTARTS, *self._labels).inc()
         log.warning(
             "model.fault", family=self.family, model=self.name, reason=str(error), jobs=len(present)
         )
-        for job in present:
-            job.alone = True
-            job.faults += len(present) == 1
-            if isinstance(error, ModelUnavailable):
-                self.context.outbox.fail(job, self.unavailable(error))
-            elif job.faults >= MOST_FAULTS:
-                reason = f"run alone, the job failed {MOST_FAULTS} times; the last time: {error}"
-                self.context.outbox.fail(job, InferenceFailed(reason))
-        unfinished = [run.job for run in self._runs if run.job.state != "done"]
-        for job in sorted(unfinished, key=lambda job: (job.alone, -job.since)):
-            job.state = "waiting"
-            self.waiting.appendleft(job)
-        self._runs, self._load = {}, 0
-        self.pump()
+        if isinstance(error, ModelUnavailable):
+            self.fail(str(error))
+        else:
+            self.become(Load.IDLE)
+        for run in self._runs:
+            if run.done.done():
+                continue
+            if run not in present:
+                run.done.set_exception(NotHere())
+            elif isinstance(error, ModelUnavailable):
+                run.done.set_exception(self.unavailable())
+            else:
+                self._isolated[run.job] = self._isolated.get(run.job, 0) + (len(present) == 1)
+                run.done.set_exception(ModelFault(str(error)))
         self._cores.dispatch()

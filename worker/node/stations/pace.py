@@ -2,13 +2,16 @@
 
 import math
 
+from models.batcher import Line
 from models.rows import Batch
 
-HELD_SECONDS = 4
+HELD_SECONDS = 2
 # Tokens. With fewer than the fewest, a slow model has too few waiting rows to fill its batches.
 _FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 2560, 4096, 65_536
 _QUICK_SECONDS = 0.03
 _MEMORY = 0.95
+_LIVE_SECONDS = 30  # how long after its last lone job a line counts as live
+_SHORTEST_BATCH_SECONDS = 0.012  # with shorter batches, the calls would cost the backlog too much
 
 
 class Pace:
@@ -19,9 +22,34 @@ class Pace:
         self._tokens = self._slots = self._seconds = 0.0
         self._rate = 0.0  # tokens a second, on one stream
         self._under_way: dict[int, tuple[float, int]] = {}  # when each batch left, and its tokens
+        self._live: dict[Line, tuple[float, float]] = {}  # a line's last lone job, and typical size
 
-    def share(self, waiting: int, now: float) -> float:
-        """The tokens for the next stream, if all streams are to end their work together."""
+    def arrive(self, line: Line, tokens: int, was_idle: bool, now: float) -> None:
+        """A line is live while its jobs find none of their own waiting: somebody awaits each."""
+        if was_idle:
+            _, typical = self._live.get(line, (now, tokens))
+            self._live[line] = now, min(tokens, (3 * typical + tokens) / 4)
+
+    def live_tokens(self, line: Line, now: float) -> float:
+        """The size of the smallest live jobs that a batch of this line would keep waiting, or 0."""
+        return min(
+            (
+                tokens
+                for other, (last, tokens) in self._live.items()
+                if other != line and other.priority <= line.priority and now < last + _LIVE_SECONDS
+            ),
+            default=0,
+        )
+
+    def share(self, line: Line, waiting: int, now: float) -> float:
+        """The tokens for the next stream. A live job should wait no longer than it runs."""
+        if live := self.live_tokens(line, now):
+            most = max(live, self._rate * _SHORTEST_BATCH_SECONDS)
+            return min(self._even_share(waiting, now), most)
+        return self._even_share(waiting, now)
+
+    def _even_share(self, waiting: int, now: float) -> float:
+        """So that all streams end their work together."""
         if self.is_quick:  # one more call would cost what it saves
             return math.inf
         left = sum(

@@ -1,8 +1,9 @@
--- Decide which claimed jobs to compute. ARGV: node, then a job id and a tag for each.
--- Returns a position and a verdict for each that is not to be computed now: SUCCESS or REVOKED if
--- that is stored under its id, BUSY if another copy is being computed.
+-- Decide which claimed jobs start now. ARGV: node, when a waiting copy is looked at again, then for
+-- each job its tag, its id, and when it is due or ''.
+-- Returns a position and a verdict for each that does not start: SUCCESS or REVOKED if that is
+-- stored under its id, or SCHEDULED if it is not due, or another copy of it is being computed.
 
-local node, refused = ARGV[1], {}
+local node, held, verdicts = ARGV[1], HELD .. ARGV[1], {}
 
 local function is_busy(id, mine)
   if redis.call('HSETNX', RUNNING, id, mine) == 1 then return false end
@@ -13,11 +14,24 @@ local function is_busy(id, mine)
   return false
 end
 
-for i = 2, #ARGV, 2 do
-  local verdict = status(redis.call('MGET', RESULT .. ARGV[i])[1])
-  if verdict ~= 'SUCCESS' and verdict ~= 'REVOKED' then
-    verdict = is_busy(ARGV[i], node .. ' ' .. ARGV[i + 1]) and 'BUSY'
+local function judge(tag, id, due)
+  local stored = redis.call('MGET', RESULT .. id)[1]
+  local ended = status(stored)
+  -- A revocation is of the id. An expiry is of one message, and says nothing of its copies.
+  if ended == 'SUCCESS' or (ended == 'REVOKED' and not string.find(stored, '"expired"', 1, true)) then
+    return ended
   end
-  if verdict then refused[#refused + 1] = {math.floor(i / 2) - 1, verdict} end
+  if due == '' and not is_busy(id, node .. ' ' .. tag) then return nil end
+  local message = redis.call('HGET', held, tag)
+  if message then
+    schedule(list_of(tag), id, message, due == '' and ARGV[2] or due, node .. string.match(tag, '^%S+'))
+    redis.call('HDEL', held, tag)
+  end
+  return 'SCHEDULED'
 end
-return refused
+
+for i = 3, #ARGV, 3 do
+  local verdict = judge(ARGV[i], ARGV[i + 1], ARGV[i + 2])
+  if verdict then verdicts[#verdicts + 1] = {i / 3 - 1, verdict} end
+end
+return verdicts

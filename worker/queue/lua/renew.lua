@@ -1,15 +1,20 @@
 -- Renew this node's lease, and hand back the jobs of nodes whose lease has ended.
--- KEYS: its queues. ARGV: node, lease ms, its report, its trial or '', and 1 to look for ended leases.
--- Returns how many nodes hold a lease, and how many jobs were handed back.
+-- ARGV: node, lease ms, its report, its trial or '', 1 to look for ended leases, then its lists.
+-- Returns 1 if Redis had no report of it, how many jobs were handed back, the tags that it holds,
+-- and each list's length.
 
-local node, trial, returned = ARGV[1], ARGV[4], 0
+local node, trial, returned, lengths = ARGV[1], ARGV[4], 0, {}
 extend(node, ARGV[2])
 redis.call('SETNX', 'bucketline:format', 1)
-redis.call('HSET', NODES, node, ARGV[3])
-for _, queue in ipairs(KEYS) do redis.call('SADD', 'bucketline:queues', queue) end
+local is_new = redis.call('HSET', NODES, node, ARGV[3])
 if trial == '' then redis.call('DEL', TRIAL .. node) else redis.call('SET', TRIAL .. node, trial) end
+for i = 6, #ARGV do
+  if not string.find(ARGV[i], '\006\022', 1, true) then redis.call('SADD', 'bucketline:queues', ARGV[i]) end
+  local length = redis.pcall('LLEN', ARGV[i])
+  lengths[i - 5] = failed(length) and 0 or length
+end
 
-local ended = ARGV[5] == '1' and redis.call('ZRANGEBYSCORE', LEASES, 0, string.format('%.0f', now()))
+local ended = ARGV[5] == '1' and redis.call('ZRANGEBYSCORE', LEASES, 0, whole(now()))
 for _, dead in ipairs(ended or {}) do
   local uptime, suspect = string.match(redis.call('GET', TRIAL .. dead) or '', '^(%d+) (.*)$')
   local counted = {}
@@ -24,4 +29,4 @@ for _, dead in ipairs(ended or {}) do
   end)
 end
 if returned > 0 then redis.call('EXPIRE', HISTORY, 7 * 86400) end -- for purged queues
-return {redis.call('ZCARD', LEASES), returned}
+return {is_new, returned, redis.call('HKEYS', HELD .. node), lengths}

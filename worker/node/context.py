@@ -1,0 +1,52 @@
+"""What the parts of a node share."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from config.settings import Settings
+from worker.node.process import StartProcess
+from worker.node.threads import Threads
+
+_SLICE_BYTES = 16_384
+
+
+class _HasSize(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+Sized = TypeVar("Sized", bound=_HasSize)
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    now: Callable[[], float]  # the event loop's clock
+    spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]  # an error ends the node
+    start_process: StartProcess
+    encoders: Threads
+    loaders: Threads
+    on_room: Callable[[], None]  # a station may want more jobs
+    on_news: Callable[[], None]  # the fleet should hear of a station's new state
+
+
+async def until_set(event: asyncio.Event, seconds: float) -> None:
+    """Wait for an event, for so long at most, and clear it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+async def in_slices(items: Iterable[Sized]) -> AsyncIterator[Sized]:
+    """Let the models' answers in after about each millisecond's worth of messages."""
+    left = _SLICE_BYTES
+    for item in items:
+        if left <= 0:
+            await asyncio.sleep(0)
+            left = _SLICE_BYTES
+        left -= item.size
+        yield item

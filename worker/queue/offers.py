@@ -1,0 +1,56 @@
+"""What the other nodes can run, as their reports in Redis say."""
+
+import asyncio
+from typing import Any
+
+from worker.queue.store import Store
+
+# What a job needs of a node: "reranker default", "bank kitchen", "task celery.map" and the like.
+Route = tuple[str, ...]
+# Nodes that start together, or that find Redis again, report within this many seconds.
+GATHERING_SECONDS = 5
+
+
+def offered(report: dict[str, Any]) -> set[str]:
+    """A job names a model by its name or its source. One that has not failed may yet load."""
+    models = (
+        each for each in report["models"] + report.get("toys", []) if each["state"] != "failed"
+    )
+    names = {f"{model['family']} {model[key]}" for model in models for key in ("name", "source")}
+    return names | {f"task {task}" for task in report.get("tasks", ())}
+
+
+class Offers:
+    """A node that has left counts for `wait` seconds more, unless it is back under its name."""
+
+    def __init__(self, store: Store, name: str, started: float, wait: float) -> None:
+        self._store, self._wait = store, wait
+        self._myself = {"name": name, "started": started}
+        self._nodes: list[tuple[list[str], set[str]]] = []
+        self._asked = float("-inf")
+        self._loop = asyncio.get_running_loop()
+        self.gather()
+
+    def gather(self) -> None:
+        """Some nodes may not have reported yet."""
+        self._gathered = self._loop.time() + min(GATHERING_SECONDS, self._wait)
+
+    async def refresh(self, if_older: float = 0) -> None:
+        if (now := self._loop.time()) - self._asked < if_older:
+            return
+        reports = await self._store.reports(self._wait)
+        last_start: dict[str, float] = {}
+        for report in (*reports, self._myself):
+            name = report["name"]
+            last_start[name] = max(last_start.get(name, 0), report.get("started", 0))
+        self._nodes = [
+            (report["queues"], offered(report))
+            for report in reports
+            if report.get("time", float("inf")) >= last_start[report["name"]]
+        ]
+        self._asked = now
+
+    def may_include(self, queue: str, route: Route) -> bool:
+        return self._asked < self._gathered or any(
+            queue in queues and names.issuperset(route) for queues, names in self._nodes
+        )
