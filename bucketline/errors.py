@@ -18,7 +18,7 @@ class JobTooLarge(BucketlineError):
 
 
 class ModelUnavailable(BucketlineError):
-    """The node could not load the model or bank. A later job makes it try again."""
+    """No node could load the model or bank. A later job makes them try again."""
 
     dead_letter = True
 

@@ -13,7 +13,7 @@ async function run(task, kwargs, seconds = 120) {
     properties: { body_encoding: "base64" },
     body: Buffer.from(JSON.stringify([[], kwargs, {}])).toString("base64"),
   };
-  await redis.lPush("celery", JSON.stringify(message));
+  await redis.lPush("bucketline", JSON.stringify(message));
   for (const deadline = Date.now() + seconds * 1000; Date.now() < deadline; await sleep(10)) {
     const state = JSON.parse(await redis.get(`celery-task-meta-${id}`));
     if (state?.status === "SUCCESS") return state.result;
