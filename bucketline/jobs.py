@@ -29,7 +29,7 @@ class Limits(BaseModel):
     max_text_chars: PositiveInt = 1_000_000
     max_documents: PositiveInt = 1_000
     max_heads: PositiveInt = 16
-    max_labels: PositiveInt = 128
+    max_labels: PositiveInt = 1_000
     max_rows: PositiveInt = 10_000
     max_draws: PositiveInt = 10_000
 
@@ -63,9 +63,21 @@ def _distinct(labels: list[str]) -> list[str]:
     return labels
 
 
+def _mended(text: Any) -> Any:
+    """Half of a surrogate pair, as is left where JavaScript cuts a string, reads as U+FFFD."""
+    if not isinstance(text, str) or text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
+
+
 def _storable(document: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(document.get("text"), str):
         raise ValueError("an object needs a string under 'text'")
+    document = document | {"text": _mended(document["text"])}
     try:
         to_json(document)
     except PydanticSerializationError:
@@ -86,6 +98,7 @@ def _by_shape(expected: str) -> Discriminator:
 
 # A length bound makes pydantic decode the string, which refuses half of a surrogate pair.
 Text = Annotated[str, Field(strict=True, min_length=0)]
+Prose = Annotated[Text, BeforeValidator(_mended)]  # what only a model reads
 Name = Annotated[Text, AfterValidator(_not_blank)]
 Whole = Annotated[int, BeforeValidator(_not_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
@@ -93,13 +106,13 @@ Flag = Annotated[bool, Field(strict=True)]
 Overflow = Literal["chunk", "truncate", "error"]
 Split = Literal["train", "unseen", "canonical"]
 LabelList = Annotated[list[Name], Field(min_length=1, fail_fast=True), AfterValidator(_distinct)]
-LabelMap = Annotated[dict[Name, Text], Field(min_length=1)]
+LabelMap = Annotated[dict[Name, Prose], Field(min_length=1)]
 Labels = Annotated[
     Annotated[LabelList, Tag("<list>")] | Annotated[LabelMap, Tag("<object>")],
     _by_shape("must be a list of labels, or a map of label to description"),
 ]
 Document = Annotated[
-    Annotated[Text, Tag("<string>")]
+    Annotated[Prose, Tag("<string>")]
     | Annotated[dict[str, Any], AfterValidator(_storable), Tag("<object>")],
     _by_shape("must be a string, or an object with 'text'"),
 ]
@@ -161,8 +174,9 @@ class Head(Arguments):
     cls_threshold: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
     top_k: Count | None = None
     class_act: Literal["auto", "softmax", "sigmoid"] = "auto"
-    prompt: Text | None = None
-    examples: Annotated[list[tuple[Text, Text]], Field(fail_fast=True)] | None = None
+    prompt: Prose | None = None
+    examples: Annotated[list[tuple[Prose, Text]], Field(fail_fast=True)] | None = None
+    label_descriptions: dict[Text, Prose] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -170,8 +184,12 @@ class Head(Arguments):
         whole = isinstance(value, cls) or (isinstance(value, dict) and "labels" in value)
         return value if whole else {"labels": value}
 
+    def descriptions(self) -> dict[str, str]:
+        """As in gliner2, a map of labels wins over `label_descriptions`."""
+        return self.labels if isinstance(self.labels, dict) else self.label_descriptions or {}
+
     def characters(self) -> int:
-        described = self.labels.values() if isinstance(self.labels, dict) else ()
+        described = self.descriptions().values()
         examples = (text for example in self.examples or () for text in example)
         return sum(map(len, (*self.labels, *described, *examples, self.prompt or "")))
 
@@ -182,21 +200,22 @@ AnyHead = Annotated[
 
 
 class Classify(Job):
-    """Zero-shot classification of one text, by one or more heads."""
+    """One text's labels: by the heads in `tasks`, or without them by a fixed-label model."""
 
     task_name = "tasks.classify"
 
-    text: Text
-    tasks: Annotated[dict[Name, AnyHead], Field(min_length=1)]
+    text: Prose
+    tasks: Annotated[dict[Name, AnyHead], Field(min_length=1)] | None = None
     model: Text | None = None
     overflow: Overflow = "chunk"
 
     def check(self, limits: Limits) -> None:
-        heads = self.tasks.values()
+        tasks = self.tasks or {}
+        heads = tasks.values()
         limits.require("max_text_chars", len(self.text), "characters in text")
         limits.require("max_heads", len(heads), "heads in tasks")
         limits.require("max_labels", sum(len(head.labels) for head in heads), "labels in tasks")
-        schema = sum(map(len, self.tasks)) + sum(head.characters() for head in heads)
+        schema = sum(map(len, tasks)) + sum(head.characters() for head in heads)
         limits.require("max_text_chars", schema, "characters in tasks")
 
 
@@ -205,7 +224,7 @@ class Rerank(Job):
 
     task_name = "tasks.rerank"
 
-    query: Text
+    query: Prose
     documents: Annotated[list[Document], Field(fail_fast=True)]
     top_n: Count | None = None
     return_documents: Flag = False

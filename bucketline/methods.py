@@ -19,12 +19,15 @@ class Methods(Generic[ForClassify, ForRerank, ForPrompt, ForPrompts]):
     def classify(
         self,
         text: str,
-        tasks: Mapping[str, Any],
+        tasks: Mapping[str, Any] | None = None,
         model: str | None = None,
         overflow: Overflow = "chunk",
         **options: Unpack[Options],
     ) -> ForClassify:
-        """Label a text. `tasks` maps each head to its labels, or to an object with `labels`."""
+        """Label a text. `tasks` maps each head to its labels, or to an object with `labels`.
+
+        A fixed-label model takes no `tasks`, and answers with one head, `label`.
+        """
         result: ForClassify = self._call(Classify, (text, tasks, model, overflow), options)
         return result
 

@@ -1,5 +1,6 @@
 """A node's settings, from the environment and an optional TOML file."""
 
+import json
 import os
 import tomllib
 from difflib import get_close_matches
@@ -7,26 +8,74 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_cache_path
-from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PositiveInt,
+    SecretStr,
+    Tag,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from pydantic_settings.exceptions import SettingsError as UnreadableVariable
 
 from bucketline.address import DEFAULT_URL, Address
 from bucketline.errors import BucketlineError, quoted
 from bucketline.jobs import Limits
-from config.names import DECIDE, DEFAULT, TOY, Family
+from config.names import (
+    DECIDE,
+    DEFAULT,
+    MMARCO,
+    MOST_TOKENS,
+    MULTILINGUAL,
+    TOY,
+    Family,
+    WordSplitter,
+)
 
 PREFIX = "BUCKETLINE_"
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Precision = Literal["auto", "half", "fp32"]
 _PRELOAD_WORDS: dict[Family, tuple[str, ...]] = {
     "classifier": ("classifier", "classify"),
     "reranker": ("reranker", "rerank"),
     "bank": ("bank", "prompt_bank", "sample", "sample_prompt"),
 }
+_BUILT_IN: dict[Family, dict[str, Any]] = {
+    "classifier": {TOY: TOY},
+    "reranker": {MULTILINGUAL: MMARCO},
+    "bank": {TOY: TOY},
+}
 
 
 class SettingsError(BucketlineError):
     """A setting is unknown or has a value that cannot be used."""
+
+
+class Model(BaseModel):
+    """A model's table. What it leaves out comes from the checkpoint or the node's settings."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    source: Annotated[str, Field(pattern=r"\S")]
+    max_tokens: Annotated[int, Field(ge=32, le=MOST_TOKENS)] | None = None
+    precision: Precision | None = None
+    word_splitter: WordSplitter | None = None
+
+
+def _table_from_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) and value.startswith("{") else value
+
+
+SourceOrTable = Annotated[
+    Annotated[str, Tag("<source>")] | Annotated[Model, Tag("<table>")],
+    Discriminator(lambda value: "<table>" if isinstance(value, dict | Model) else "<source>"),
+    BeforeValidator(_table_from_json),
+]
 
 
 class Settings(Limits, BaseSettings):
@@ -35,17 +84,17 @@ class Settings(Limits, BaseSettings):
     )
 
     redis_url: SecretStr = SecretStr(DEFAULT_URL)
-    classifier: str = DECIDE
-    reranker: str = "cross-encoder/ms-marco-TinyBERT-L2-v2"
+    classifier: Annotated[SourceOrTable, NoDecode] = DECIDE
+    reranker: Annotated[SourceOrTable, NoDecode] = "cross-encoder/ms-marco-TinyBERT-L2-v2"
     prompt_bank: str | None = None
-    classifiers: dict[str, str] = Field(default_factory=dict)
-    rerankers: dict[str, str] = Field(default_factory=dict)
+    classifiers: dict[str, SourceOrTable] = Field(default_factory=dict)
+    rerankers: dict[str, SourceOrTable] = Field(default_factory=dict)
     banks: dict[str, str] = Field(default_factory=dict)
     seed: int = 0
     preload: Annotated[list[str], NoDecode] = Field(default_factory=list)
 
     runtime: Literal["auto", "coreml", "openvino"] = "auto"
-    precision: Literal["auto", "half", "fp32"] = "auto"
+    precision: Precision = "auto"
     threads: PositiveInt | None = None
     compute_units: Literal["ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY"] = "ALL"
     coreml_packages: Literal["published", "build"] = "published"
@@ -76,12 +125,20 @@ class Settings(Limits, BaseSettings):
 
     @field_validator("classifiers", "rerankers", "banks")
     @classmethod
-    def _names_are_usable(cls, named: dict[str, str]) -> dict[str, str]:
+    def _names_are_usable(cls, named: dict[str, Any]) -> dict[str, Any]:
         if DEFAULT in named:
             raise ValueError(f"the name {DEFAULT!r} is taken by the default one")
-        if empty := [name for name, source in named.items() if not source.strip()]:
+        if empty := [name for name, source in named.items() if not str(source).strip()]:
             raise ValueError(f"{quoted(empty[0])} names no model or file")
         return named
+
+    @field_validator("reranker", "rerankers")
+    @classmethod
+    def _splits_no_words(cls, value: Any) -> Any:
+        tables = value.values() if isinstance(value, dict) else [value]
+        if any(isinstance(table, Model) and table.word_splitter for table in tables):
+            raise ValueError("word_splitter is for GLiNER2 classifiers only")
+        return value
 
     @field_validator("cache_dir")
     @classmethod
@@ -92,14 +149,27 @@ class Settings(Limits, BaseSettings):
     def address(self) -> Address:
         return Address.parse(self.redis_url.get_secret_value())
 
+    @property
+    def chose_reranker(self) -> bool:
+        return "reranker" in self.model_fields_set
+
+    def models(self, family: Family) -> dict[str, Model]:
+        """The names a job may pick from, each with its table."""
+        entries = _BUILT_IN[family] | self._configured(family)
+        if DEFAULT in entries:
+            entries = {DEFAULT: entries[DEFAULT]} | entries
+        return {
+            name: entry if isinstance(entry, Model) else Model.model_construct(source=entry)
+            for name, entry in entries.items()
+        }
+
     def sources(self, family: Family) -> dict[str, str]:
         """The names a job may pick from, each with its Hub id or path."""
-        default, built_in, named = {
-            "classifier": (self.classifier, {TOY: TOY}, self.classifiers),
-            "reranker": (self.reranker, {}, self.rerankers),
-            "bank": (self.prompt_bank, {TOY: TOY}, self.banks),
-        }[family]
-        return ({DEFAULT: default} if default else {}) | built_in | named
+        return {name: model.source for name, model in self.models(family).items()}
+
+    def _configured(self, family: Family) -> dict[str, str | Model]:
+        default = self.prompt_bank if family == "bank" else getattr(self, family)
+        return {**({DEFAULT: default} if default else {}), **getattr(self, f"{family}s")}
 
     def preloaded(self) -> list[tuple[Family, str]]:
         """The family and name of everything that `preload` asks for."""
@@ -114,7 +184,7 @@ class Settings(Limits, BaseSettings):
                 for name, source in self.sources(family).items()
                 if word in (name, source)
                 or (word in words and name == DEFAULT)
-                or (word == "all" and name != TOY)
+                or (word == "all" and name in self._configured(family))
             ]
             if not found:
                 raise SettingsError(
@@ -141,6 +211,8 @@ def load_settings() -> Settings:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
         where = PREFIX + name.upper() if name in from_environment else f"{name} in {file}"
+        inside = ".".join(str(part) for part in fault["loc"][1:] if not str(part).startswith("<"))
+        where += f": {inside}" if inside else ""
         raise SettingsError(f"{where}: {fault['msg'].removeprefix('Value error, ')}") from None
     settings.preloaded()
     return settings
@@ -163,8 +235,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
     def beside(source: Any, is_path: bool) -> Any:
         """A relative path starts at the file's folder. What names no such path is a Hub id."""
-        if isinstance(source, dict):
-            return {name: beside(each, is_path) for name, each in source.items()}
+        if isinstance(source, dict) and "source" in source:
+            return source | {"source": beside(source["source"], is_path)}
         if not isinstance(source, str) or source in ("", TOY):
             return source
         local = path.parent / Path(source).expanduser()
@@ -176,9 +248,10 @@ def _read_file(path: Path) -> dict[str, Any]:
         _require_known(name, f"{quoted(key)} in {path}")
         if name in values:
             raise SettingsError(f"{name} is set twice in {path}")
-        if name in ("prompt_bank", "banks", "cache_dir"):
-            value = beside(value, is_path=True)
-        elif name in ("classifier", "classifiers", "reranker", "rerankers"):
-            value = beside(value, is_path=False)
+        is_path = name in ("prompt_bank", "banks", "cache_dir")
+        if name in ("classifiers", "rerankers", "banks") and isinstance(value, dict):
+            value = {each: beside(source, is_path) for each, source in value.items()}
+        elif is_path or name in ("classifier", "reranker"):
+            value = beside(value, is_path)
         values[name] = value
     return values

@@ -26,16 +26,29 @@ _REFUSALS = {
 _SHA256_DIGITS = 64  # the Hub knows large files by SHA-256, and small ones by Git's SHA-1
 
 
-class HubFiles(Files):
-    def __init__(self, repo: str, revision: str, pin_path: Path) -> None:
-        from huggingface_hub.constants import HF_HUB_CACHE
+def known_commit(repo: str, revision: str, pin_path: Path) -> str:
+    """The commit that a node would load, or "" if only the Hub can tell."""
+    if pin := recall(pin_path):
+        return str(pin["commit"])
+    branch = _cached(repo) / "refs" / revision
+    commit = branch.read_text().strip() if branch.is_file() else revision
+    return commit if (_cached(repo) / "snapshots" / commit).is_dir() else ""
 
-        self._repo, self._pin_path = repo, pin_path
-        self._cached = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-        pin = recall(pin_path) or {"commit": self._cached_commit(revision), "checksums": None}
-        self._commit: str = pin["commit"]
-        self._checksums: dict[str, str | None] = pin["checksums"]
-        if self._checksums is None:
+
+def _cached(repo: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+class HubFiles(Files):
+    _checksums: dict[str, str | None]  # of every file that the commit has
+
+    def __init__(self, repo: str, revision: str, pin_path: Path) -> None:
+        self._repo, self._pin_path, self._cached = repo, pin_path, _cached(repo)
+        self._commit = known_commit(repo, revision, pin_path)
+        self._checksums = (recall(pin_path) or {}).get("checksums") or {}
+        if not self._checksums:
             try:
                 self._list(self._commit or revision)
             except (ModelUnavailable, HubUnreachable):
@@ -58,11 +71,6 @@ class HubFiles(Files):
     def _pin(self, checksums: dict[str, str | None] | None) -> None:
         with suppress(OSError):  # a read-only cache
             store(self._pin_path, {"commit": self._commit, "checksums": checksums})
-
-    def _cached_commit(self, revision: str) -> str | None:
-        branch = self._cached / "refs" / revision
-        commit = branch.read_text().strip() if branch.is_file() else revision
-        return commit if commit and (self._cached / "snapshots" / commit).is_dir() else None
 
     def _list(self, revision: str) -> None:
         from huggingface_hub import list_repo_tree, model_info

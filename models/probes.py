@@ -17,6 +17,7 @@ from models.batcher import batches
 from models.checkpoint import Checkpoint
 from models.encoding.pairs import PairEncoder
 from models.encoding.schemas import SchemaEncoder
+from models.encoding.texts import TextEncoder
 from models.graphs.inputs import Layout
 from models.graphs.numpy_ops import NumpyOps
 from models.graphs.ops import Array, Graph
@@ -76,16 +77,15 @@ def run_rows(stream: Stream, rows: Sequence[Row], buckets: Sequence[Bucket]) -> 
     """Each row's logits."""
     logits: dict[int, Array] = {}
     for batch, entries in batches(rows, buckets):
-        ends = np.cumsum([len(entry.row.markers) for entry in entries])[:-1]
-        logits.update(
-            zip((entry.index for entry in entries), np.split(stream(batch), ends), strict=True)
-        )
+        answer, ends = stream(batch), np.cumsum([len(entry.row.markers) for entry in entries])
+        by_row = np.split(answer, ends[:-1] * (len(answer) // ends[-1]))
+        logits.update(zip((entry.index for entry in entries), by_row, strict=True))
     return [logits[index] for index in range(len(rows))]
 
 
-def reference_stream(graph: Graph) -> Stream:
+def reference_stream(graph: Graph, longest: int) -> Stream:
     def run(batch: Batch) -> Array:
-        layout = Layout(batch, all_markers=False)
+        layout = Layout(batch, longest, all_markers=False)
         return layout.read(graph.logits(NumpyOps(), layout.inputs))
 
     return run
@@ -98,14 +98,14 @@ class Probes:
 
     @classmethod
     def compute(cls, checkpoint: Checkpoint, graph: Graph) -> Self:
-        budget = min(_MOST_TOKENS, _MOST_MULTIPLIES / graph.multiplies_per_token)
+        budget = min(_MOST_TOKENS, _MOST_MULTIPLIES / graph.backbone.multiplies_per_token)
         rows: list[Row] = []
         for row in _candidates(checkpoint):
             rows.append(row)
             if (budget := budget - row.length) < 0:
                 break
         exact = [Bucket(row.length, 8, row.length, fixed=False) for row in rows]
-        return cls(rows, run_rows(reference_stream(graph), rows, exact))
+        return cls(rows, run_rows(reference_stream(graph, checkpoint.length), rows, exact))
 
     def as_json(self) -> list[Any]:
         return [
@@ -182,10 +182,8 @@ def _likely_error(answers: Sequence[tuple[Array, Array]]) -> float:
 
 def _candidates(checkpoint: Checkpoint) -> Iterator[Row]:
     chance, limits = random.Random(0), Limits()
-    is_classifier = checkpoint.family == "classifier"
-    encoder = (SchemaEncoder if is_classifier else PairEncoder)(
-        checkpoint.folder, checkpoint.length
-    )
+    kind = PairEncoder if checkpoint.family == "reranker" else TextEncoder
+    encoder = (kind if checkpoint.labels else SchemaEncoder)(checkpoint.folder, checkpoint.length)
     for number in range(_MOST_TOKENS):
         question, answer, topic = _FACTS[number % len(_FACTS)]
         others = [fact for fact in _FACTS if fact[2] != topic]
@@ -197,5 +195,7 @@ def _candidates(checkpoint: Checkpoint) -> Iterator[Row]:
         if isinstance(encoder, SchemaEncoder):
             labels = sorted({topic, *(fact[2] for fact in chance.sample(others, 4))})
             yield encoder.encode(text, {"topic": Head(labels=labels)}, "truncate", limits)[0][0]
+        elif isinstance(encoder, TextEncoder):
+            yield encoder.encode(text, "truncate", limits)[0][0]
         else:
             yield encoder.encode(question, [text], "truncate", limits)[0][0][0]

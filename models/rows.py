@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 # Token ids travel as the bytes of native int32s: they join and slice fast, and are small.
 Tokens = bytes
 TOKEN_BYTES = 4
+FIRST_TOKEN = (0,)  # the markers of a row for a sequence head
 
 
 class Row(NamedTuple):
-    """One input of a model. It gives one logit for each marker."""
+    """One input of a model. It gives a logit for each marker, or one for each fixed label."""
 
     tokens: Tokens
     markers: tuple[int, ...]

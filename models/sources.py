@@ -44,7 +44,7 @@ def open_files(source: str, cache_dir: Path) -> Files:
         return Files(folder)
     from models.hub import HubFiles
 
-    return HubFiles(*_repo_and_revision(source), pin_path(source, cache_dir))
+    return HubFiles(*repo_and_revision(source), pin_path(source, cache_dir))
 
 
 def local_folder(source: str) -> Path | None:
@@ -59,11 +59,11 @@ def local_folder(source: str) -> Path | None:
 
 def pin_path(source: str, cache_dir: Path) -> Path:
     """Where a node notes which commit it took for a Hub id."""
-    repo, revision = _repo_and_revision(source)
+    repo, revision = repo_and_revision(source)
     return cache_dir / "pins" / f"{repo.replace('/', '--')}-{key(revision)}.json"
 
 
-def _repo_and_revision(source: str) -> tuple[str, str]:
+def repo_and_revision(source: str) -> tuple[str, str]:
     repo, _, revision = source.partition("@")
     return repo, revision or _PINNED.get(repo, "main")
 
@@ -76,3 +76,7 @@ def read_json(path: Path, shape: type = dict) -> Any:
     if not isinstance(content, shape):
         raise ModelUnavailable(f"{path.name} is not a JSON {'object' if shape is dict else 'list'}")
     return content
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -1,28 +1,71 @@
-"""`tasks.classify`: GLiNER2's `classify_text`, with every label's score."""
+"""`tasks.classify`: GLiNER2's `classify_text` or a fixed-label model, with every label's score."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+from bucketline.errors import InvalidJob, ModelUnavailable
 from bucketline.jobs import Classify, Head, Limits
+from config.settings import Model
 from models.encoding.schemas import SchemaEncoder
+from models.encoding.texts import TextEncoder
+from models.saved import Saved
 from tasks.kind import ModelKind, Plan, sigmoid
 
+FIXED_HEAD = "label"
+Encoder = SchemaEncoder | TextEncoder
 
-def plan(job: Classify, encoder: SchemaEncoder, limits: Limits) -> Plan:
-    rows, truncated = encoder.encode(job.text, job.tasks, job.overflow, limits)
 
-    def decode(windows: Sequence[Sequence[float]]) -> dict[str, Any]:
-        logits = windows[0] if len(windows) == 1 else list(map(max, *windows))
+def open_encoder(folder: Path, length: int, model: Model) -> Encoder:
+    if not Saved.read(folder, "classifier").labels:
+        return SchemaEncoder(folder, length, model.word_splitter or "whitespace")
+    if model.word_splitter:
+        raise ModelUnavailable("word_splitter is set, but only a GLiNER2 model has one")
+    return TextEncoder(folder, length)
+
+
+def plan(job: Classify, encoder: Encoder, limits: Limits) -> Plan:
+    if isinstance(encoder, SchemaEncoder):
+        if job.tasks is None:
+            raise InvalidJob("tasks: required, since this classifier has no labels of its own")
+        heads, is_regression = job.tasks, False
+        rows, truncated = encoder.encode(job.text, heads, job.overflow, limits)
+    else:
+        if job.tasks is not None:
+            raise InvalidJob("tasks: this classifier has fixed labels, so leave tasks out")
+        heads = {FIXED_HEAD: _fixed_head(encoder.saved)}
+        is_regression = encoder.saved.problem_type == "regression"
+        rows, truncated = encoder.encode(job.text, job.overflow, limits)
+
+    def decode(by_row: Sequence[Sequence[float]]) -> dict[str, Any]:
+        logits = by_row[0] if len(by_row) == 1 else _largest(by_row, heads)
         results, scores, start = {}, {}, 0
-        for name, head in job.tasks.items():
-            end = start + len(head.labels)
-            scores[name] = dict(zip(head.labels, _activate(head, logits[start:end]), strict=True))
-            results[name] = _decide(head, scores[name], logits[start:end])
-            start = end
+        for name, head in heads.items():
+            own = logits[start : (start := start + len(head.labels))]
+            activated = own if is_regression else _activate(head, own)
+            scores[name] = dict(zip(head.labels, activated, strict=True))
+            results[name] = _decide(head, scores[name], own)
         return {"results": results, "scores": scores}
 
     return Plan(rows, truncated, decode)
+
+
+def _fixed_head(saved: Saved) -> Head:
+    """Scored as by transformers' pipeline."""
+    return Head.model_construct(
+        labels=list(saved.labels),
+        multi_label=saved.problem_type == "multi_label_classification",
+        class_act="sigmoid" if len(saved.labels) == 1 else "auto",
+    )
+
+
+def _largest(by_row: Sequence[Sequence[float]], heads: dict[str, Head]) -> list[float]:
+    """Each label's largest logit. The rows give all labels in order, for each piece of text."""
+    logits = list(chain.from_iterable(by_row))
+    labels = sum(len(head.labels) for head in heads.values())
+    return [max(logits[label::labels]) for label in range(labels)]
 
 
 def _activate(head: Head, logits: Sequence[float]) -> list[float]:
@@ -44,4 +87,4 @@ def _decide(head: Head, scores: dict[str, float], logits: Sequence[float]) -> An
     return [{"label": label, "confidence": scores[label]} for label in chosen]
 
 
-KIND = ModelKind(Classify, "classifier", SchemaEncoder, plan)
+KIND = ModelKind(Classify, "classifier", open_encoder, plan)

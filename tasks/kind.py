@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bucketline.jobs import Job, Limits
-from config.names import ModelFamily
+from config.names import DEFAULT, ModelFamily
+from config.settings import Model, Settings
 from models.rows import Row
 from models.sampler import Bank
 
@@ -18,14 +19,19 @@ class Plan(NamedTuple):
     decode: Callable[[Sequence[Sequence[float]]], dict[str, Any]]  # takes each row's logits
 
 
+def named_model(job: Any, settings: Settings) -> str:
+    return DEFAULT if job.model is None else str(job.model)
+
+
 @dataclass(frozen=True)
 class ModelKind:
     """A job that a model answers. Its arguments have a `model` field."""
 
     job: type[Job]
     family: ModelFamily
-    encoder: Callable[[Path, int], Any]  # takes the tokenizer's folder and the longest row
+    encoder: Callable[[Path, int, Model], Any]  # takes the tokenizer's folder and the longest row
     plan: Callable[[Any, Any, Limits], Plan]  # takes the arguments and the encoder
+    model_name: Callable[[Any, Settings], str] = named_model  # of the model that answers a job
 
 
 @dataclass(frozen=True)

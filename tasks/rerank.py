@@ -1,12 +1,27 @@
 """`tasks.rerank`: documents in order of a cross-encoder's logit."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from bucketline.jobs import Limits, Rerank
+from config.names import MULTILINGUAL
+from config.settings import Model, Settings
 from models.encoding.pairs import PairEncoder
 from models.rows import Row
-from tasks.kind import ModelKind, Plan, sigmoid
+from tasks.kind import ModelKind, Plan, named_model, sigmoid
+from tasks.language import is_english
+
+
+def model_name(job: Rerank, settings: Settings) -> str:
+    """The built-in default reads only English. A model that anyone chose is never replaced."""
+    if job.model is None and not settings.chose_reranker and not is_english(job.query, job.texts()):
+        return MULTILINGUAL
+    return named_model(job, settings)
+
+
+def open_encoder(folder: Path, length: int, model: Model) -> PairEncoder:
+    return PairEncoder(folder, length)
 
 
 def plan(job: Rerank, encoder: PairEncoder, limits: Limits) -> Plan:
@@ -31,4 +46,4 @@ def plan(job: Rerank, encoder: PairEncoder, limits: Limits) -> Plan:
     return Plan(list(rows), truncated, decode)
 
 
-KIND = ModelKind(Rerank, "reranker", PairEncoder, plan)
+KIND = ModelKind(Rerank, "reranker", open_encoder, plan, model_name)

@@ -3,83 +3,150 @@
 ( [P] head ( [L] label [L] label ) ) [SEP_STRUCT] ( [P] head ( [L] label ) ) [SEP_TEXT] text
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from bucketline.errors import JobTooLarge, ModelUnavailable
+from bucketline.errors import JobTooLarge
 from bucketline.jobs import Head, Limits, Overflow
-from models.encoding.splitter import split_words
+from config.names import WordSplitter
+from models.encoding.splitter import SPLITTERS
 from models.encoding.vocabulary import Vocabulary, Words
-from models.encoding.windows import count, first, too_long, window_count, windows
-from models.rows import Row, Tokens
+from models.encoding.windows import Tokenize, amount, count, pieces, read, worth_reading
+from models.rows import TOKEN_BYTES, Row, Tokens
 
 _CONTROL = ("P", "L", "SEP_STRUCT", "SEP_TEXT", "DESCRIPTION", "EXAMPLE", "OUTPUT")
+MOST_UNSPREAD = 128  # labels that stay in one row, as in gliner2, if they leave room for the text
+LABELS_PER_ROW = 15  # of a schema that is spread: accuracy falls fast as a row gets more
+
+
+class Schema(NamedTuple):
+    """Heads or parts of heads, each with the control token that ends it."""
+
+    tokens: Tokens
+    markers: tuple[int, ...]
 
 
 class SchemaEncoder:
-    def __init__(self, folder: Path, length: int) -> None:
-        vocabulary = Vocabulary(folder)
+    def __init__(self, folder: Path, length: int, splitter: WordSplitter = "whitespace") -> None:
+        vocabulary, split = Vocabulary(folder), SPLITTERS[splitter]
         self.length = length
         self._control = {name: vocabulary.control(f"[{name}]") for name in _CONTROL}
         self.padding = vocabulary.control("[PAD]")
-        self._phrases = Words(vocabulary.encode)
-        self._runs = Words(lambda run: self._phrases.join(split_words(run)))
-        for name, token in self._control.items():
-            if vocabulary.encode(f"[{name}]").endswith(token):
-                raise ModelUnavailable(
-                    f"tokenizer.json: its model reads [{name}] out of plain text"
-                )
+        self._most = worth_reading("error", length, Limits())
+        self._phrases = Words(lambda phrase: read(vocabulary.encode, phrase, self._most))
+        words = Words(vocabulary.encode)
+        self._runs = Words(lambda run: words.join(split(run)))
 
     def encode(
         self, text: str, heads: Mapping[str, Head], overflow: Overflow, limits: Limits
     ) -> tuple[list[Row], bool]:
-        """The job's rows, and whether anything was left unread."""
-        schema, markers = self._schema(heads)
-        room = self.length - count(schema)
-        if room < 1:
-            raise JobTooLarge(
-                f"tasks needs {count(schema)} subwords, and a row holds {self.length}: no room is "
-                "left for text; use fewer or shorter labels, descriptions and examples"
-            )
+        """The job's rows, and whether anything was left unread.
+
+        The markers of the rows, end to end, are every label in order, once for each piece of text.
+        """
         ended = text if text.endswith((".", "!", "?")) else text + "."
-        tokens = self._runs.join(ended.split())
-        if count(tokens) <= room:
-            pieces = [tokens]
-        elif overflow == "error":
-            raise too_long("text with tasks", count(schema) + count(tokens), self.length)
-        elif overflow == "truncate":
-            pieces = [first(tokens, room)]
-        else:
-            overlap = min(room // 4, 64)
-            limits.require("max_rows", window_count(count(tokens), room, overlap), "model rows")
-            pieces = windows(tokens, room, overlap)
-        rows = [Row(schema + piece, markers, self.length) for piece in pieces]
+        tokens = read(self._tokens, ended, worth_reading(overflow, self.length, limits))
+        schemas = self._unspread(heads, count(tokens)) or self._spread(heads)
+        room = self.length - max([count(schema.tokens) for schema in schemas])
+        rows = [
+            Row(schema.tokens + piece, schema.markers, self.length)
+            for piece in pieces(
+                "text with tasks", tokens, room, self.length, overflow, limits, len(schemas)
+            )
+            for schema in schemas
+        ]
         return rows, overflow == "truncate" and count(tokens) > room
 
-    def _schema(self, heads: Mapping[str, Head]) -> tuple[Tokens, tuple[int, ...]]:
-        control, phrases = self._control, self._phrases
-        opening, closing, marker = phrases["("], phrases[")"], control["L"]
-        tokens, markers = bytearray(), []
-        for name, head in heads.items():
-            if tokens:
-                tokens += control["SEP_STRUCT"]
-            tokens += b"".join((opening, control["P"], *self._prompt(name, head), opening))
-            for label in head.labels:
-                markers.append(len(tokens) // len(marker))
-                tokens += marker + phrases[label]
-            tokens += closing + closing
-        return bytes(tokens + control["SEP_TEXT"]), tuple(markers)
+    def _tokens(self, text: str) -> Tokens:
+        return self._runs.join(text.split())
 
-    def _prompt(self, name: str, head: Head) -> Iterator[Tokens]:
+    def _unspread(self, heads: Mapping[str, Head], text_tokens: int) -> list[Schema]:
+        """One schema, if it leaves room for the text or leaves half of the row."""
+        if sum([len(head.labels) for head in heads.values()]) > MOST_UNSPREAD:
+            return []
+        phrase = self._phrases.__getitem__
+        whole = self._join(
+            [self._part(name, head, head.labels, phrase) for name, head in heads.items()]
+        )
+        fits = count(whole.tokens) + min(text_tokens, self.length // 2) <= self.length
+        return [whole] if fits else []
+
+    def _spread(self, heads: Mapping[str, Head]) -> list[Schema]:
+        """Each head in even parts. Small parts share a row, and leave half of it for text."""
+        phrase = cache(self._phrases.__getitem__)  # long ones too: each part repeats its prompt
+        rows: list[list[Schema]] = []
+        tokens = labels = self.length  # in the last row
+        for name, head in heads.items():
+            for part in self._parts(name, head, phrase):
+                tokens, labels = tokens + count(part.tokens), labels + len(part.markers)
+                if tokens > self.length // 2 or labels > LABELS_PER_ROW:
+                    rows.append([])
+                    tokens, labels = count(part.tokens), len(part.markers)
+                rows[-1].append(part)
+        return list(map(self._join, rows))
+
+    def _parts(self, name: str, head: Head, phrase: Tokenize) -> Iterator[Schema]:
+        # Labels take at most half of what the head's name and prompt leave.
+        most = (self.length + count(self._part(name, head, [], phrase).tokens)) // 2
+
+        def halve(labels: list[str]) -> Iterator[Schema]:
+            part = self._part(name, head, labels, phrase)
+            needed = count(part.tokens)
+            if needed < self.length and (needed <= most or len(labels) == 1):
+                yield part
+            elif len(labels) > 1:
+                yield from halve(labels[: len(labels) // 2])
+                yield from halve(labels[len(labels) // 2 :])
+            else:
+                raise JobTooLarge(
+                    f"tasks needs {amount(needed, self.length)} subwords for one label, and a row "
+                    f"holds {self.length}: no room is left for text; use a shorter label, "
+                    "description or prompt, or fewer examples"
+                )
+
+        labels, parts = list(head.labels), -(-len(head.labels) // LABELS_PER_ROW)
+        for start, end in pairwise(len(labels) * part // parts for part in range(parts + 1)):
+            yield from halve(labels[start:end])
+
+    def _join(self, parts: list[Schema]) -> Schema:
+        tokens, markers = parts[0]
+        for part in parts[1:]:
+            start = count(tokens)
+            tokens = tokens[:-TOKEN_BYTES] + self._control["SEP_STRUCT"] + part.tokens
+            markers += tuple([start + marker for marker in part.markers])
+        return Schema(tokens, markers)
+
+    def _part(self, name: str, head: Head, labels: Collection[str], phrase: Tokenize) -> Schema:
+        """Some labels of a head. One that is far too long is left unfinished."""
+        control, opening, closing = self._control, phrase("("), phrase(")")
+        tokens, markers, marker = bytearray(opening + control["P"]), [], control["L"]
+        most = self._most * TOKEN_BYTES
+        for each in self._prompt(name, head, labels, phrase):
+            tokens += each
+            if len(tokens) > most:
+                break
+        tokens += opening
+        for label in labels:
+            markers.append(len(tokens) // TOKEN_BYTES)
+            tokens += marker + phrase(label)
+        return Schema(bytes(tokens + closing + closing + control["SEP_TEXT"]), tuple(markers))
+
+    def _prompt(
+        self, name: str, head: Head, labels: Collection[str], phrase: Tokenize
+    ) -> Iterator[Tokens]:
         """gliner2 joins these with spaces and tokenizes between the control tokens."""
         parts: list[tuple[str, str]] = []
-        if isinstance(head.labels, dict):
-            parts += [("DESCRIPTION", f"{label}: {text}") for label, text in head.labels.items()]
+        for label, description in head.descriptions().items():
+            if label in labels:
+                parts.append(("DESCRIPTION", f"{label}: {description}"))
         for example, label in head.examples or ():
-            if label in head.labels:
+            if label in labels:
                 parts += [("EXAMPLE", example), ("OUTPUT", label)]
         text = f"{name}: {head.prompt}" if head.prompt else name
         for control, following in parts:
-            yield self._phrases[text + " "] + self._control[control]
+            yield phrase(text + " ") + self._control[control]
             text = " " + following
-        yield self._phrases[text]
+        yield phrase(text)

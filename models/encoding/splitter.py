@@ -3,12 +3,15 @@
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+
+from config.names import WordSplitter
 
 _URL = r"(?:https?://|www\.)\S+"
 _URL_AT = re.compile(_URL, re.IGNORECASE)
 _MAILBOX = re.compile(r"[a-z0-9._%+-]+", re.IGNORECASE)
+_CHARACTER = re.compile(r"[A-Za-z0-9@._+-]+|\S")
 _DOMAIN = re.compile(r"@[a-z0-9.-]+\.[a-z]{2,}", re.IGNORECASE)
 
 
@@ -45,3 +48,14 @@ def _with_emails(run: str, pattern: re.Pattern[str]) -> Iterator[str]:
                 no_email_before = mailbox.end()
         yield run[start:end]
         start = end
+
+
+def split_characters(run: str) -> list[str]:
+    """For text without spaces: each character is a word, but for runs of ASCII ones."""
+    return [word.lower() for word in _CHARACTER.findall(run)]
+
+
+SPLITTERS: dict[WordSplitter, Callable[[str], list[str]]] = {
+    "whitespace": split_words,
+    "char": split_characters,
+}

@@ -1,61 +1,116 @@
 """A checkpoint's tokenizer, changed so that no text can become a control token."""
 
 import json
+import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from bucketline.errors import ModelUnavailable
+from models.encoding.pipeline import Pipeline, read_pipeline
 from models.rows import Tokens
-from models.sources import read_json
 
 _LONGEST_KEPT = 48
 _MOST_KEPT = 100_000
-_LONG_TEXT = 4096
+_SECTION, _LONGEST_SECTION = 8192, 65_536  # characters
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_ASCII_PIECES = re.compile("[A-Za-z0-9]+|.")
+
+
+class Template(NamedTuple):
+    """The control tokens before, between and after a row's texts."""
+
+    parts: list[Tokens]
+    # How many tokens after the first text the type ids turn to 1. None if they never do.
+    turn: int | None
 
 
 class Vocabulary:
-    def __init__(self, folder: Path) -> None:
-        self.spec: dict[str, Any] = read_json(folder / "tokenizer.json")
-        added = self.spec["added_tokens"]
-        if plain := [token["content"] for token in added if not token["special"]]:
-            raise ModelUnavailable(
-                f"tokenizer.json: added words such as {plain[0]!r} are not implemented"
-            )
-        self._control = {token["content"]: token["id"] for token in added}
-        model = self.spec.pop("model")
-        if model["type"] == "Unigram":
-            # Unigram also holds control tokens as ordinary pieces. No pre-token has a space in it.
-            for piece in model["vocab"]:
-                if piece[0] in self._control:
-                    piece[0] = f" {piece[0]} "
-        unset: dict[str, Any] = {
-            "added_tokens": [],
-            "truncation": None,
-            "padding": None,
-            "post_processor": None,
-        }
-        self._tokenizer = Tokenizer.from_str(json.dumps(self.spec | unset | {"model": model}))
-        self._model = self._tokenizer.model
+    def __init__(self, folder: Path, lowercase: bool = False) -> None:
+        pipeline = read_pipeline(folder, lowercase)
+        self._has_types, added = pipeline.pop("has_types"), pipeline["added_tokens"]
+        self.control_ids = {token["content"]: token["id"] for token in added if token["special"]}
+        words = {token["content"]: token["id"] for token in added if not token["special"]}
+        self._tokenizer = _load(pipeline, self.control_ids)
+        for word, number in words.items():
+            if self._tokenizer.token_to_id(word) != number:
+                raise ModelUnavailable(f"its tokenizer's ids leave a gap before {word!r}")
+        self.tokens: Callable[[str], Tokens] = self.encode
+        stages = [
+            (pipeline.get(name) or {}).get("type") for name in ("normalizer", "pre_tokenizer")
+        ]
+        if stages == ["BertNormalizer", "BertPreTokenizer"] and not words:
+            self.tokens = _WordByWord(self, self._tokenizer.model, pipeline["normalizer"]).tokens
 
     def control(self, token: str) -> Tokens:
-        if token not in self._control:
-            raise ModelUnavailable(f"tokenizer.json has no {token} token")
-        return array("i", [self._control[token]]).tobytes()
+        if token not in self.control_ids:
+            raise ModelUnavailable(f"its tokenizer has no {token} token")
+        if self.control_ids[token] in array("i", self.encode(token)):
+            raise ModelUnavailable(f"its tokenizer reads {token} out of plain text")
+        return _pack([self.control_ids[token]])
 
     def encode(self, text: str) -> Tokens:
-        if len(text) > _LONG_TEXT:  # the batch form lets other threads run meanwhile
-            return array("i", self._tokenizer.encode_batch_fast([text])[0].ids).tobytes()
-        return array("i", self._tokenizer.encode(text).ids).tobytes()
+        if len(text) > _SECTION:
+            return b"".join(map(self._encode, _sections(text)))
+        return self._encode(text)
 
-    def encode_piece(self, piece: str) -> Tokens:
-        """WordPiece alone, for text that is normalized and split already."""
-        whole = self._model.token_to_id(piece)
-        ids = [whole] if whole is not None else [each.id for each in self._model.tokenize(piece)]
-        return array("i", ids).tobytes()
+    def _encode(self, text: str) -> Tokens:
+        # The batch form computes no offsets, and lets other threads run meanwhile.
+        return _pack(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def template(self, texts: int) -> Template:
+        """Read off a sample, whichever kind of post-processor the tokenizer has."""
+        sample = self._tokenizer.encode(*["a"] * texts)
+        parts: list[list[int]] = [[]]
+        for number, text in zip(sample.ids, sample.sequence_ids, strict=True):
+            if text is None:
+                parts[-1].append(number)
+            elif text == len(parts) - 1:
+                parts.append([])
+        types = sample.type_ids if self._has_types else []
+        turns = set(types) - {0}
+        if len(parts) != texts + 1 or not parts[0] or types != sorted(types) or turns - {1}:
+            raise ModelUnavailable("its tokenizer's post_processor is not implemented")
+        for token, number in self.control_ids.items():
+            if any(number in part for part in parts):
+                self.control(token)
+        first_ends = sample.sequence_ids.count(0) + len(parts[0])
+        return Template(list(map(_pack, parts)), types.index(1) - first_ends if turns else None)
+
+
+def _sections(text: str) -> Iterator[str]:
+    """Long text, cut before a space where there is one: the tokens then stay the same.
+
+    `tokenizers` takes a hundred bytes a character, and quadratic time where it finds added words.
+    """
+    start = 0
+    while start < len(text):
+        space = _BETWEEN_WORDS.search(text, start + _SECTION, start + _LONGEST_SECTION)
+        yield text[start : (start := space.start() if space else start + _LONGEST_SECTION)]
+
+
+def _load(pipeline: Pipeline, control: dict[str, int]) -> Any:
+    if "unk_id" in pipeline["model"]:
+        # Unigram also holds control tokens as ordinary pieces. No pre-token has a space in it.
+        for piece in pipeline["model"]["vocab"]:
+            if piece[0] in control:
+                piece[0] = f" {piece[0]} "
+        for token in pipeline["added_tokens"]:
+            if token["special"]:
+                token["content"] = f" {token['content']} "
+    try:
+        tokenizer = Tokenizer.from_str(json.dumps(pipeline | {"truncation": None, "padding": None}))
+    except Exception as error:
+        raise ModelUnavailable(f"its tokenizer cannot be read: {error}") from None
+    tokenizer.encode_special_tokens = True  # that is, as the text that spells them
+    return tokenizer
+
+
+def _pack(ids: list[int]) -> Tokens:
+    return array("i", ids).tobytes()
 
 
 class Words(dict[str, Tokens]):
@@ -74,3 +129,29 @@ class Words(dict[str, Tokens]):
 
     def join(self, words: list[str]) -> Tokens:
         return b"".join(map(self.__getitem__, words))
+
+
+class _WordByWord:
+    """Exact for BERT's pipeline, which never looks across a space. The others do."""
+
+    def __init__(self, vocabulary: Vocabulary, model: Any, normalizer: dict[str, Any]) -> None:
+        self._encode, self._model, self._lowers = vocabulary.encode, model, normalizer["lowercase"]
+        self._words, self._pieces = Words(self._new_word), Words(self._new_piece)
+
+    def tokens(self, text: str) -> Tokens:
+        return self._words.join(text.split(" "))
+
+    def _new_word(self, word: str) -> Tokens:
+        if not (word.isascii() and word.isprintable()):
+            return self._encode(word)
+        # On these characters, all the pipeline does is lower case and set each symbol apart.
+        word = word.lower() if self._lowers else word
+        return (
+            self._pieces[word] if word.isalnum() else self._pieces.join(_ASCII_PIECES.findall(word))
+        )
+
+    def _new_piece(self, piece: str) -> Tokens:
+        whole = self._model.token_to_id(piece)
+        return _pack(
+            [whole] if whole is not None else [each.id for each in self._model.tokenize(piece)]
+        )

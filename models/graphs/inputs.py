@@ -5,26 +5,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from models.checkpoint import MAX_LENGTH
+from config.names import DEFAULT_TOKENS, MOST_TOKENS
 from models.graphs.ops import Array
 from models.rows import TOKEN_BYTES, Batch
 
 _NAMES = ("input_ids", "segment_ids", "position_ids")
-_COUNTING = np.arange(4096, dtype=np.int32)
+_COUNTING = np.arange(2 * MOST_TOKENS, dtype=np.int32)
 _COUNTED = _COUNTING.tobytes()
-_SECOND = _COUNTING[MAX_LENGTH:].tobytes()
-_ONE = [number.tobytes() for number in _COUNTING]  # each number as one token
+_ONE = [number.tobytes() for number in _COUNTING[:MOST_TOKENS]]  # each number as one token
+
+
+def _type_step(longest: int) -> int:
+    return max(longest, DEFAULT_TOKENS)
+
+
+def by_position_id(first: Array, second: Array, longest: int) -> Array:
+    """One table from two by position, for the type ids 0 and 1."""
+    shape = _type_step(longest), first.shape[1]
+    return np.concatenate([np.resize(first, shape), np.resize(second, shape)])
 
 
 class Layout:
     """Where each row's slots and markers stand. Padding is segment 0, and sees only itself.
 
-    A position id is the position in the row, plus MAX_LENGTH where the type id is 1.
+    A position id is the position in the row, plus `_type_step` where the type id is 1.
     """
 
-    def __init__(self, batch: Batch, all_markers: bool) -> None:
-        """Without `all_markers`, the marker axis is only about as long as the batch needs."""
-        bucket = batch.bucket
+    def __init__(self, batch: Batch, longest: int, all_markers: bool) -> None:
+        """`longest` is the longest row that the graph was made for.
+
+        Without `all_markers`, the marker axis is only about as long as the batch needs.
+        """
+        bucket, step = batch.bucket, _type_step(longest) * TOKEN_BYTES
         lanes = bucket.lanes if bucket.fixed else len(batch.lanes)
         ids, segments, positions = parts = [bytearray() for _ in _NAMES]
         markers: list[int] = []
@@ -36,7 +48,8 @@ class Layout:
                 ids += tokens
                 segments += _ONE[segment] * length
                 split = second * TOKEN_BYTES
-                positions += _COUNTED[: min(split, len(tokens))] + _SECOND[split : len(tokens)]
+                positions += _COUNTED[: min(split, len(tokens))]
+                positions += _COUNTED[step + split : step + len(tokens)]
                 markers += [start + marker for marker in at]
                 start += length
             counts.append(len(markers) - before)
@@ -53,7 +66,7 @@ class Layout:
 
     def read(self, logits: NDArray[Any]) -> Array:
         """From the graph's output to the logits of all rows, end to end."""
-        return np.asarray(logits[self._used], np.float32)
+        return np.asarray(logits.reshape(*self._used.shape, -1)[self._used], np.float32).ravel()
 
 
 def _in_steps(markers: int) -> int:

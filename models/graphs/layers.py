@@ -1,95 +1,72 @@
-"""Weights by name, and the parts of a transformer layer that BERT and DeBERTa share."""
+"""The parts of a transformer layer that backbones share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from safetensors import safe_open
 
-from bucketline.errors import ModelUnavailable
-from models.checkpoint import Checkpoint
-from models.graphs.ops import Array, Ops, T
+from models.graphs.ops import Ops, T
+from models.graphs.weights import Linear, Weights
+from models.rules import Config
 
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Array
-    bias: Array
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        return ops.linear(x, self.weight, self.bias)
-
-    def scaled(self, factor: float) -> "Linear":
-        return Linear(self.weight * np.float32(factor), self.bias * np.float32(factor))
+ACTIVATIONS = ["gelu", "relu", "silu", "tanh"]  # transformers' names, and those of `Ops`
 
 
-@dataclass(frozen=True)
-class Norm:
-    scale: Array
-    bias: Array
-    epsilon: float
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        return ops.layer_norm(x, self.scale, self.bias, self.epsilon)
+def activate(ops: Ops[T], name: str, x: T) -> T:
+    activated: T = getattr(ops, name)(x)
+    return activated
 
 
-class Weights:
-    def __init__(self, checkpoint: Checkpoint, default_epsilon: float) -> None:
-        # It teaches NumPy bfloat16, in which some checkpoints are saved, and is slow to import.
-        import ml_dtypes  # noqa: F401
+def split_heads(ops: Ops[T], x: T, heads: int, width: int) -> T:
+    """[B, L, W] -> [B, H, L, D]"""
+    return ops.transpose(ops.reshape(x, (0, 0, heads, width // heads)), (0, 2, 1, 3))
 
-        file: Any = safe_open(checkpoint.folder / "model.safetensors", "np")
-        self._file = file
-        self._epsilon = checkpoint.encoder.get("layer_norm_eps", default_epsilon)
-        self.names = set(self._file.keys())
 
-    def __getitem__(self, name: str) -> Array:
-        if name not in self.names:
-            raise ModelUnavailable(f"model.safetensors has no {name}")
-        return np.asarray(self._file.get_tensor(name), np.float32)
+def merge_heads(ops: Ops[T], context: T, width: int) -> T:
+    """[B, H, L, D] -> [B, L, W]"""
+    return ops.reshape(ops.transpose(context, (0, 2, 1, 3)), (0, 0, width))
 
-    def linear(self, name: str) -> Linear:
-        return Linear(self[f"{name}.weight"], self[f"{name}.bias"])
 
-    def norm(self, name: str) -> Norm:
-        return Norm(self[f"{name}.weight"], self[f"{name}.bias"], self._epsilon)
+def attend(ops: Ops[T], query: T, key: T, value: T, bias: T) -> T:
+    scores = ops.add(ops.matmul(query, key, transpose_b=True), bias)
+    return ops.matmul(ops.softmax(scores), value)
+
+
+class LayerNames(NamedTuple):
+    """Where a layer's weights are. The defaults are BERT's."""
+
+    layers: str = "encoder.layer"
+    query: str = "attention.self.query"
+    key: str = "attention.self.key"
+    value: str = "attention.self.value"
+    mix: str = "attention.output.dense"
+    mix_norm: str = "attention.output.LayerNorm"
+    expand: str = "intermediate.dense"
+    contract: str = "output.dense"
+    norm: str = "output.LayerNorm"
 
 
 class Layer:
-    """All of a layer but how its attention scores come about."""
+    """A layer with a norm after each half, but for how its attention scores come about."""
 
-    def __init__(self, weights: Weights, name: str, heads: int, suffix: str, terms: int) -> None:
-        query, self.key, self.value = (
-            weights.linear(f"{name}.attention.self.{part}{suffix}")
-            for part in ("query", "key", "value")
-        )
-        self.heads, self.width = heads, len(query.bias)
-        self.scale = (terms * self.width / heads) ** -0.5
+    def __init__(self, weights: Weights, config: Config, names: LayerNames, terms: int) -> None:
+        query, self.key, self.value = map(weights.linear, (names.query, names.key, names.value))
+        self.heads, self.width = config["num_attention_heads"], len(query.bias)
+        self.scale = (terms * self.width / self.heads) ** -0.5
         self.query = query.scaled(self.scale)
-        self.mix = weights.linear(f"{name}.attention.output.dense")
-        self.mix_norm = weights.norm(f"{name}.attention.output.LayerNorm")
-        self.expand = weights.linear(f"{name}.intermediate.dense")
-        self.contract = weights.linear(f"{name}.output.dense")
-        self.norm = weights.norm(f"{name}.output.LayerNorm")
+        self.mix, self.mix_norm = weights.linear(names.mix), weights.norm(names.mix_norm, config)
+        self.expand, self.contract = weights.linear(names.expand), weights.linear(names.contract)
+        self.activation, self.norm = config["hidden_act"], weights.norm(names.norm, config)
         self.multiplies_per_token = 4 * self.width**2 + 2 * self.expand.weight.size
 
-    def split(self, ops: Ops[T], project: Callable[[Ops[T], T], T], x: T) -> T:
-        """[B, L, W] -> [B, H, L, D]"""
-        shape = (0, 0, self.heads, self.width // self.heads)
-        return ops.transpose(ops.reshape(project(ops, x), shape), (0, 2, 1, 3))
-
-    def attend(self, ops: Ops[T], query: T, key: T, value: T, bias: T) -> T:
-        scores = ops.add(ops.matmul(query, key, transpose_b=True), bias)
-        return ops.matmul(ops.softmax(scores), value)
+    def split(self, ops: Ops[T], project: Linear, x: T) -> T:
+        return split_heads(ops, project(ops, x), self.heads, self.width)
 
     def finish(self, ops: Ops[T], x: T, context: T) -> T:
         """From the heads' context [B, H, L, D] to the layer's output [B, L, W]."""
-        merged = ops.reshape(ops.transpose(context, (0, 2, 1, 3)), (0, 0, self.width))
-        x = self.mix_norm(ops, ops.add(self.mix(ops, merged), x))
+        x = self.mix_norm(ops, ops.add(self.mix(ops, merge_heads(ops, context, self.width)), x))
         total = x
         for expand, contract in self._feed_forwards(ops.hidden_part):
-            total = ops.add(contract(ops, ops.gelu(expand(ops, x))), total)
+            total = ops.add(contract(ops, activate(ops, self.activation, expand(ops, x))), total)
         return self.norm(ops, total)
 
     def _feed_forwards(self, part: int | None) -> list[tuple[Linear, Linear]]:
@@ -98,12 +75,8 @@ class Layer:
         count = len(expand.bias) // part if part else 1
         if count < 2:
             return [(expand, contract)]
+        columns = np.array_split(contract.weight, count, axis=1)
         return [
-            (Linear(rows, bias), Linear(columns, contract.bias / np.float32(count)))
-            for rows, bias, columns in zip(
-                np.array_split(expand.weight, count),
-                np.array_split(expand.bias, count),
-                np.array_split(contract.weight, count, axis=1),
-                strict=True,
-            )
+            (rows, Linear(each, contract.bias / np.float32(count)))
+            for rows, each in zip(expand.parts(count), columns, strict=True)
         ]

@@ -31,6 +31,9 @@ class NumpyOps:
     def add(self, a: Any, b: Any) -> Any:
         return a + b
 
+    def multiply(self, a: Any, b: Any) -> Any:
+        return a * b
+
     def matmul(self, a: Any, b: Any, transpose_b: bool = False) -> Any:
         return a @ (b.swapaxes(-1, -2) if transpose_b else b)
 
@@ -51,6 +54,9 @@ class NumpyOps:
     def relu(self, x: Any) -> Any:
         return np.maximum(x, 0)
 
+    def silu(self, x: Any) -> Any:
+        return x * (np.tanh(x / 2) + 1) / 2
+
     def tanh(self, x: Any) -> Any:
         return np.tanh(x)
 
@@ -69,6 +75,10 @@ class NumpyOps:
     def mask(self, segments: Any) -> Any:
         same = segments[:, None, :, None] == segments[:, None, None, :]
         return np.where(same, np.float32(0), np.float32(MASKED))
+
+    def nearby(self, mask: Any, reach: int) -> Any:
+        slots = np.arange(mask.shape[-1])
+        return mask + (np.abs(slots - slots[:, None]) > reach) * np.float32(MASKED)
 
     def by_distance(self, x: Any, table: Array) -> Any:
         length, middle = x.shape[2], table.shape[1] // 2

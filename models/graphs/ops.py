@@ -4,10 +4,13 @@ Shapes in comments: B lanes, L slots a lane, M markers a lane, W width, H heads,
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from models.graphs.weights import Linear
 
 Array = NDArray[np.float32]
 T = TypeVar("T")
@@ -29,6 +32,8 @@ class Ops(Protocol[T]):
 
     def add(self, a: T, b: T) -> T: ...
 
+    def multiply(self, a: T, b: T) -> T: ...
+
     def matmul(self, a: T, b: T, transpose_b: bool = False) -> T: ...
 
     def softmax(self, x: T) -> T: ...
@@ -36,6 +41,8 @@ class Ops(Protocol[T]):
     def gelu(self, x: T) -> T: ...
 
     def relu(self, x: T) -> T: ...
+
+    def silu(self, x: T) -> T: ...
 
     def tanh(self, x: T) -> T: ...
 
@@ -53,13 +60,33 @@ class Ops(Protocol[T]):
     def mask(self, segments: T) -> T:
         """[B, L] -> [B, 1, L, L]: 0 where two slots hold the same row, else MASKED."""
 
+    def nearby(self, mask: T, reach: int) -> T:
+        """The mask, with MASKED added where two slots are more than `reach` apart."""
+
     def by_distance(self, x: T, table: Array) -> T:
         """[B, H, L, D] -> [B, H, L, L]: x[i] . table[:, N + j - i], for a table [H, 2N, D]."""
 
 
-class Graph(Protocol):
+class Backbone(Protocol):
     inputs: tuple[str, ...]
+    words: Array  # the embedding of each token id
     multiplies_per_token: int
 
+    def __call__(self, ops: Ops[Any], inputs: Mapping[str, Any]) -> Any:
+        """[B, M, W]"""
+
+
+class Head(Protocol):
+    output: "Linear"  # its last layer
+
+    def __call__(self, ops: Ops[Any], x: Any) -> Any:
+        """[B, M, W] -> [B, M, logits for each marker]"""
+
+
+class Graph(NamedTuple):
+    backbone: Backbone
+    head: Head
+
     def logits(self, ops: Ops[Any], inputs: Mapping[str, Any]) -> Any:
-        """[B, M]"""
+        """Each lane's logits, marker by marker."""
+        return ops.reshape(self.head(ops, self.backbone(ops, inputs)), (0, -1))

@@ -5,15 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from bucketline.errors import ModelUnavailable
 from config.names import ModelFamily
+from models.cache import content_digest
 from models.rows import Batch, Bucket
 
 if TYPE_CHECKING:
-    from config.settings import Settings
+    from config.settings import Model, Settings
     from models.checkpoint import Checkpoint
 
 # Runs a batch, and gives the logits of its rows end to end, as a float32 array.
 Stream = Callable[[Batch], Any]
+
+
+def code_digest(runtime: str) -> str:
+    """Part of every build's cache key, so that no release loads what another built differently."""
+    root = Path(__file__).parent.parent
+    folders = "graphs", "backbones", "heads", f"runtimes/{runtime}"
+    modules = "architectures", "checkpoint", "probes"
+    files = [file for folder in folders for file in sorted((root / folder).glob("*.py"))]
+    return content_digest([*files, *(root / f"{name}.py" for name in modules)])
 
 
 @dataclass(frozen=True)
@@ -31,25 +42,29 @@ class Request:
     coreml_packages: str = "published"
     coreml_memory_mb: int | None = None
     warm: bool = False  # load every bucket now
+    max_tokens: int | None = None
 
     @classmethod
-    def of(cls, settings: "Settings", source: str, family: ModelFamily, **rest: Any) -> "Request":
+    def of(
+        cls, settings: "Settings", model: "Model", family: ModelFamily, **rest: Any
+    ) -> "Request":
         return cls(
-            source,
+            model.source,
             family,
             settings.runtime,
-            settings.precision,
+            model.precision or settings.precision,
             settings.cache_dir,
             compute_units=settings.compute_units,
             coreml_packages=settings.coreml_packages,
             coreml_memory_mb=settings.coreml_memory_mb,
+            max_tokens=model.max_tokens,
             **rest,
         )
 
     def checkpoint(self) -> "Checkpoint":
         from models.checkpoint import Checkpoint
 
-        return Checkpoint.open(self.source, self.family, self.cache_dir)
+        return Checkpoint.open(self.source, self.family, self.cache_dir, self.max_tokens)
 
 
 @dataclass(frozen=True)
@@ -62,10 +77,16 @@ class Loaded:
     tokenizer_folder: Path
     buckets: Sequence[Bucket]
     note: str | None = None  # why the precision is not the 16-bit one
+    outputs: int = 1  # logits for each marker
+    max_tokens: int | None = None  # where the settings ask for shorter rows than the buckets hold
+
+    def __post_init__(self) -> None:
+        if self.length > (longest := max(bucket.length for bucket in self.buckets)):
+            raise ModelUnavailable(f"max_tokens is {self.length}, but it was built for {longest}")
 
     @property
     def length(self) -> int:
-        return max(bucket.length for bucket in self.buckets)
+        return self.max_tokens or max(bucket.length for bucket in self.buckets)
 
 
 @dataclass(frozen=True)

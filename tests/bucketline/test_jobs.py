@@ -24,14 +24,13 @@ values = st.recursive(
         (rerank(documents="one string"), "^documents: .*list"),
         (rerank(documents=["a", 3]), r"^documents\[1\]: must be a string, or an object"),
         (rerank(documents=[{"body": "a"}]), r"^documents\[0\]: .*'text'"),
-        (rerank(documents=["a", "\ud83d"]), r"^documents\[1\]: .*surrogate"),
         (rerank(documents=[{"text": "a", "note": "\ud83d"}]), r"^documents\[0\]: .*surrogate"),
         (rerank(top_k=3), "^top_k: unknown argument"),
         (rerank(retrun_documents=True), "did you mean return_documents"),
         (rerank(top_n=0), "^top_n: "),
         (rerank(top_n=True), "^top_n: "),
         (rerank(overflow="wrap"), "^overflow: .*'chunk', 'truncate' or 'error'"),
-        (classify("\udc00"), "^text: .*surrogate"),
+        (classify(tasks={"t": ["\udc00"]}), r"^tasks\.t\.labels\[0\]: .*surrogate"),
         (classify(7), "^text: .*string"),
         (classify(tasks={}), "^tasks: "),
         (classify(tasks={"t": []}), r"^tasks\.t\.labels: "),
@@ -58,6 +57,18 @@ values = st.recursive(
 def test_a_wrong_argument_is_named(job, message):
     with pytest.raises(InvalidJob, match=message):
         parse_line(job)
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [("a\ud83d", "a\ufffd"), ("\ude42é\ud83db", "\ufffdé\ufffdb"), ("\ud83d\ude42", "🙂")],
+)
+def test_half_of_a_surrogate_pair_in_text_for_a_model_is_replaced(sent, read):
+    def jobs(text):
+        head = {"labels": {"a": text}, "prompt": text, "examples": [[text, "a"]]}
+        return classify(text, {"t": head}), rerank(text, [text, {"text": text, "id": 1}])
+
+    assert list(map(parse_line, jobs(sent))) == list(map(parse_line, jobs(read)))
 
 
 def test_arguments_go_by_position_or_keyword_but_not_both():

@@ -1,8 +1,9 @@
 import pytest
 
 from bucketline.address import Address
-from config.settings import Settings, SettingsError, load_settings
+from config.settings import Model, Settings, SettingsError, load_settings
 from tests.conftest import ROOT
+from tests.support.jobs import MMARCO
 
 
 @pytest.fixture
@@ -30,6 +31,30 @@ def test_paths_in_the_file_start_at_its_folder(load, tmp_path):
     assert settings.banks == {"c": str(tmp_path / "bank.json")}
 
 
+def test_a_model_may_have_a_table(load, tmp_path):
+    settings = load(
+        '[classifier]\nsource = "./mine"\nword_splitter = "char"\n'
+        '[rerankers.long]\nsource = "owner/name"\nmax_tokens = 2048',
+        reranker='{"source": "owner/other", "precision": "fp32"}',
+    )
+    assert settings.models("classifier")["default"] == Model(
+        source=str(tmp_path / "mine"), word_splitter="char"
+    )
+    assert settings.models("reranker") == {
+        "default": Model(source="owner/other", precision="fp32"),
+        "multilingual": Model(source=MMARCO),
+        "long": Model(source="owner/name", max_tokens=2048),
+    }
+
+
+def test_multilingual_is_among_all_only_once_it_is_configured(load):
+    assert ("reranker", "multilingual") not in load(preload="all").preloaded()
+    settings = load('[rerankers]\nmultilingual = "owner/name"')
+    assert ("reranker", "multilingual") in settings.preloaded()
+    assert settings.sources("reranker")["multilingual"] == "owner/name"
+    assert not settings.chose_reranker
+
+
 def test_preload_takes_families_and_names(load):
     settings = load('[rerankers]\nbig = "owner/name"', preload="classify, big")
     assert settings.preloaded() == [("classifier", "default"), ("reranker", "big")]
@@ -53,6 +78,11 @@ def test_preload_takes_families_and_names(load):
         ("seed = ", {}, "line 1|end of document"),
         ("[banks]\ndefault = 'a'", {}, "'default' is taken"),
         ("[rerankers]\nbig = ''", {}, "'big' names no model"),
+        ("[rerankers.big]\nmax_tokens = 99", {}, "node.toml: big.source: Field required"),
+        ("[rerankers.big]\nsource = 'a/b'\nmax_token = 99", {}, "big.max_token: Extra"),
+        ("[reranker]\nsource = 'a/b'\nmax_tokens = 9", {}, "^reranker in .*: max_tokens: "),
+        ("[reranker]\nsource = 'a/b'\nword_splitter = 'char'", {}, "GLiNER2 classifiers only"),
+        (None, {"reranker": "{oops"}, "^BUCKETLINE_RERANKER: "),
     ],
 )
 def test_a_mistake_is_named(load, file, variables, message):

@@ -4,11 +4,14 @@ import json
 
 import pytest
 
+from benchmarks.rig import until
 from models.sources import TOY_CLASSIFIER
-from tests.support import oracles
+from tests.conftest import bucketline
+from tests.support import checkpoints, oracles
 from tests.support.jobs import (
     ANSWER,
     OTHERS,
+    SST2,
     TINYBERT,
     classify,
     draw,
@@ -109,7 +112,8 @@ def test_bad_jobs_fail_alone_with_the_cause(fleet):
     bad = {
         "InvalidJob: documents: ": rerank(documents="one string"),
         "InvalidJob: querry: unknown argument": rerank(querry="a"),
-        "InvalidJob: text: holds half of a surrogate": classify("\ud83d"),
+        "InvalidJob: model: holds half of a surrogate": classify(model="\ud83d"),
+        "InvalidJob: tasks: required": classify(tasks=None),
         "InvalidJob: text: ": classify({"__type__": "bytes", "__value__": "a"}),
         "InvalidJob: model: this node has no reranker named '/etc'": rerank(model="/etc"),
         "InvalidJob: bank: this node has no bank named 'x'": draw(bank="x"),
@@ -162,3 +166,91 @@ def test_300_long_documents_run_in_bounded_memory(fleet):
 def test_any_pool_gives_the_same_answers(pool, redis, start):
     start("-P", pool, "-c", "1")
     assert redis.run([classify()])[0]["result"]["results"]["topic"]["label"] == "login"
+
+
+FOREIGN = {
+    "退款需要多长时间？": ["我们九点开门。", "蓝色的水壶能装两升水。", "退款需要五个工作日。"],
+    "Сколько длится возврат денег?": [
+        "Мы открываемся в девять.",
+        "Чайник синий.",
+        "Деньги возвращаются за пять дней.",
+    ],
+    "Wann bekomme ich mein Geld zurück?": [
+        "Ich bekomme ein Paket.",
+        "Der Kessel ist blau.",
+        "Die Erstattung dauert fünf Tage.",
+    ],
+}
+
+
+def test_a_node_with_no_settings_reranks_any_language(redis, start):
+    start()
+    jobs = [rerank(query, documents) for query, documents in FOREIGN.items()]
+    chosen = rerank(*FOREIGN.copy().popitem(), model="default")
+    *foreign, english, named = (state["result"] for state in redis.run([*jobs, rerank(), chosen]))
+    for answer in foreign:
+        assert (answer["meta"]["model"], answer["results"][0]["index"]) == ("multilingual", 2)
+    assert english["meta"]["model"] == named["meta"]["model"] == TINYBERT
+
+
+def test_each_model_runs_by_its_own_table(redis, start, tmp_path):
+    (tmp_path / "node.toml").write_text(
+        f"""
+        [reranker]
+        source = "{TINYBERT}"
+        max_tokens = 64
+        [rerankers]
+        whole = {{ source = "{TINYBERT}", precision = "fp32" }}
+        [classifiers]
+        mood = {{ source = "{SST2}", precision = "fp32" }}
+        characters = {{ source = "toy", word_splitter = "char" }}
+        """
+    )
+    start(config=tmp_path / "node.toml")
+    texts = ["A wonderful film.", "Dull, and far too long \ud83d"]
+    jobs = [
+        rerank("退款", [filler(99)], overflow="truncate", model=name) for name in (None, "whole")
+    ]
+    jobs += [classify("我忘了密码", model=name) for name in (None, "characters")]
+    jobs += [
+        {"task": "tasks.classify", "kwargs": {"text": text, "model": "mood"}} for text in texts
+    ]
+    cut, whole, words, characters, *moods = (state["result"] for state in redis.run(jobs))
+    assert (cut["meta"]["model"], cut["meta"]["tokens"]) == (TINYBERT, 64)
+    assert (whole["meta"]["model"], whole["meta"]["truncated"]) == ("whole", False)
+    assert characters["meta"]["tokens"] > words["meta"]["tokens"]
+    for text, mood in zip(texts, moods, strict=True):
+        expected = oracles.reference_scores(SST2, text.replace("\ud83d", "\ufffd"))
+        assert mood["scores"] == {"label": pytest.approx(expected, abs=1e-3)}
+        assert mood["meta"]["precision"] == "fp32"
+
+
+def test_a_thousand_labels_are_scored_as_one_head(fleet):
+    labels = [*(f"{number} kettles" for number in range(997)), "login"]
+    answer = result(fleet, classify(tasks={"topic": labels, "mood": ["positive", "negative"]}))
+    assert list(answer["scores"]["topic"]) == labels
+    assert sum(answer["scores"]["topic"].values()) == pytest.approx(1)
+    assert answer["results"]["topic"]["label"] == "login"
+
+
+def test_submit_reuses_results_only_while_a_models_files_are_the_same(redis, start, tmp_path):
+    folder = checkpoints.copy(TINYBERT, tmp_path / "model")
+
+    def stamps():
+        nodes = json.loads(bucketline("status", "--json", url=redis.url).stdout)["nodes"]
+        return [each["stamp"] for node in nodes for each in node["models"] if "stamp" in each]
+
+    def submit(change=lambda: None):
+        node = start(reranker=folder)
+        before = until(stamps)
+        if change():
+            until(lambda: stamps() != before)
+        ended = bucketline("submit", "-", url=redis.url, stdin=json.dumps(rerank()))
+        node.process.terminate()
+        node.process.wait(60)
+        return json.loads(ended.stdout)["result"]
+
+    first = submit()
+    assert submit() == first  # with the times in its `meta`
+    changed = submit(lambda: not checkpoints.edit(folder / "config.json", layer_norm_eps=0.1))
+    assert changed["results"] != first["results"]

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -6,6 +7,8 @@ import time
 import pytest
 
 from models.cache import CHECKSUMS, build_once, content_digest, files_in, remember, workspace
+from models.runtimes import base
+from tests.conftest import ROOT
 from tests.support.jobs import classify
 from tests.support.oracles import Local
 
@@ -113,3 +116,22 @@ def test_old_builds_are_pruned_unless_a_process_uses_them(tmp_path):
     running.communicate()
     workspace(tmp_path, "a", "5")
     assert not in_use.exists()
+
+
+@pytest.mark.parametrize(
+    ("changed", "rebuilt"),
+    [
+        ("runtimes/coreml/mil_ops.py", {"coreml"}),
+        ("runtimes/openvino/ops.py", {"openvino"}),
+        ("backbones/bert.py", {"coreml", "openvino"}),
+        ("sampler.py", set()),
+    ],
+)
+def test_a_change_to_the_code_rebuilds_only_what_it_bears_on(
+    changed, rebuilt, tmp_path, monkeypatch
+):
+    before = {runtime: base.code_digest(runtime) for runtime in ("coreml", "openvino")}
+    copy = shutil.copytree(ROOT / "models", tmp_path / "models")
+    (copy / changed).write_text("another release")
+    monkeypatch.setattr(base, "__file__", str(copy / "runtimes/base.py"))
+    assert {each for each in before if base.code_digest(each) != before[each]} == rebuilt

@@ -1,5 +1,6 @@
 """The Core ML runtime on real packages: through Core ML on a Mac, through the double elsewhere."""
 
+import hashlib
 import json
 import platform
 import shutil
@@ -14,12 +15,14 @@ from bucketline.errors import ModelUnavailable
 from config.names import DECIDE
 from models.cache import files_in
 from models.checkpoint import Checkpoint
+from models.graphs.inputs import Layout
+from models.rows import Batch, Bucket, Row
 from models.runtimes import choose_runtime
 from models.runtimes.coreml import apple, published
 from models.runtimes.coreml.build import PACKAGE, write_build
 from models.sources import TOY_CLASSIFIER
 from tests.conftest import bucketline, hooked
-from tests.support import coreml_double, oracles
+from tests.support import checkpoints, coreml_double, oracles
 from tests.support.jobs import ANSWER, TINYBERT, classify, draw, expected_draw, filler, rerank
 from tests.support.oracles import Local
 from tests.support.published import write_packages
@@ -170,6 +173,55 @@ def test_a_build_that_strays_in_fp16_moves_to_fp32(monkeypatch, tmp_path):
         Local(tmp_path / "copied", "reranker", tmp_path, "coreml", "auto")
 
 
+def test_a_damaged_build_is_made_again_or_refused(mac, tmp_path):
+    source, copied = checkpoints.copy(TINYBERT, tmp_path / "checkpoint"), tmp_path / "copied"
+    checkpoints.edit(source / "tokenizer_config.json", do_lower_case=False)
+    write_build(Checkpoint.open(str(source), max_tokens=64), "fp16", copied)
+
+    def answer():
+        return Local(copied, "reranker", tmp_path, "coreml", "half").answer(rerank(raw_scores=True))
+
+    [expected] = answer()
+    reference = oracles.reference_logits(source, rerank())
+    assert oracles.scores_by_index(expected) == pytest.approx(reference, abs=0.1)
+    for weights in tmp_path.rglob("weight.bin"):  # the build's, and its compiled copy's
+        weights.write_bytes(weights.read_bytes()[: -(2**20)] + bytes(2**20))
+    assert answer() == [expected]
+    shutil.rmtree(source)
+    with pytest.raises(ModelUnavailable, match=r"weight\.bin is damaged, .* copy a folder"):
+        answer()
+
+
+def test_a_build_of_format_1_still_opens(monkeypatch, tmp_path):
+    """That format had no checksums and no settings files, and a digest of three files."""
+    source, old = checkpoints.copy(TINYBERT, tmp_path / "checkpoint"), tmp_path / "old"
+    write_build(Checkpoint.open(str(source)), "fp16", old)
+    manifest = json.loads((old / "bucketline.json").read_text())
+    assert manifest["inputs"] == ["input_ids", "segment_ids", "position_ids", "markers"]
+    files = ("config.json", "model.safetensors", "tokenizer.json")
+    hashes = tuple(hashlib.sha256((source / name).read_bytes()).hexdigest() for name in files)
+    manifest |= {"format": 1, "digest": hashlib.sha256(repr(hashes).encode()).hexdigest()[:24]}
+    del manifest["outputs"]
+    (old / "bucketline.json").write_text(json.dumps(manifest))
+    for name in ("checksums.json", "config.json", "tokenizer_config.json"):
+        (old / name).unlink()
+    # Its packages take the position ids of a row's second text from 512.
+    row = Row(bytes(3 * 4), (0,), 2)
+    layout = Layout(Batch(Bucket(3, 1, 1), [[row]]), 512, all_markers=True)
+    assert layout.inputs["position_ids"].tolist() == [[0, 1, 514]]
+    for precision, error in (("fp16", 0), ("fp32", 0.5)):
+        coreml_double.install(monkeypatch.setattr, fp16_error=error)
+        local = Local(old, "reranker", tmp_path / precision, "coreml", "auto")
+        assert local.loaded.precision == precision
+        assert_reranked_alike(local.answer(RERANK_JOB)[0])
+
+
+def test_a_build_serves_shorter_rows_but_not_longer_ones(built, mac, cache_dir):
+    assert Local(built, "reranker", cache_dir, "coreml", "half", max_tokens=99).encoder.length == 99
+    with pytest.raises(ModelUnavailable, match="max_tokens is 600, but it was built for 512"):
+        Local(built, "reranker", cache_dir, "coreml", "half", max_tokens=600)
+
+
 def test_the_default_classifier_downloads_only_the_packages_it_needs(
     packages, mac, tmp_path, monkeypatch
 ):
@@ -191,6 +243,10 @@ def test_the_default_classifier_downloads_only_the_packages_it_needs(
         path.stem[-11:] for path in local.loaded.tokenizer_folder.glob("*.mlpackage")
     ) == ["L128_H4_K32", "L512_H4_K32"]
     assert local.answer(classify())[0]["results"]["topic"]["label"] == "login"
+    cut = next(local.loaded.tokenizer_folder.rglob("weight.bin"))
+    whole = cut.read_bytes()
+    cut.write_bytes(whole[:99])
+    assert published.download(tmp_path) and cut.read_bytes() == whole
     monkeypatch.setattr("huggingface_hub.list_repo_files", None)  # a second start asks nothing
     assert Local(DECIDE, "classifier", tmp_path, "coreml", "auto").loaded == local.loaded
 

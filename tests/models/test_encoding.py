@@ -12,31 +12,13 @@ from bucketline.jobs import Classify, Limits
 from models.checkpoint import Checkpoint
 from models.encoding.pairs import PairEncoder
 from models.encoding.schemas import SchemaEncoder
-from models.encoding.splitter import split_words
+from models.encoding.splitter import SPLITTERS
 from models.encoding.windows import window_count, windows
 from models.sources import TOY_CLASSIFIER
 from tests.support import oracles
 from tests.support.jobs import TINYBERT, filler
+from tests.support.texts import PIECES, texts
 
-PIECES = [
-    *" \t\n\r\xa0\u2003\u200d\u0301\x1c\x85\x00\ufffd\u2581.!?-_@:()",
-    *(
-        "  ",
-        "refund",
-        "Log-In",
-        "a.b@c.org",
-        "www.x.y/z",
-        "HTTP://a",
-        "@me",
-        "İ",
-        "ß",
-        "Σ",
-        "ſ",
-        "K",
-    ),
-    *("é", "e\u0301", "返金", "नमस्ते", "🙂", "[", "]", "##"),
-]
-texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14).map("".join)
 names = texts.filter(str.strip)
 
 
@@ -51,6 +33,7 @@ def heads(draw):
         st.tuples(texts, st.sampled_from([*labels, "absent"])).map(list), max_size=2
     )
     optional = {"prompt": texts, "examples": examples, "multi_label": st.booleans()}
+    optional["label_descriptions"] = st.dictionaries(st.sampled_from([*labels, "absent"]), texts)
     return draw(st.fixed_dictionaries({"labels": st.just(labels)}, optional=optional))
 
 
@@ -81,26 +64,20 @@ def test_ids_and_markers_equal_the_collators(text, tasks):
     assert (ids(row), list(row.markers)) == oracles.collated(TOY_CLASSIFIER, text, tasks)
 
 
+@pytest.mark.parametrize("name", SPLITTERS)
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from([*PIECES, "@", "a", ".", "co", "+"]), max_size=12).map("".join))
-def test_words_equal_gliner2s(text):
-    from gliner2.processing.word_splitter import WhitespaceTokenSplitter
+def test_words_equal_gliner2s(name, text):
+    from gliner2.processing.word_splitter import WORD_SPLITTERS
 
-    expected = [word for word, _, _ in WhitespaceTokenSplitter()(text)]
-    assert [word for run in text.split() for word in split_words(run)] == expected
+    expected = [word for word, _, _ in WORD_SPLITTERS[name]()(text)]
+    assert [word for run in text.split() for word in SPLITTERS[name](run)] == expected
 
 
 def test_a_long_run_of_mailbox_characters_is_split_in_one_pass():
-    assert len(split_words("a." * 200_000 + "@")) == 400_001  # hours, if each word rescanned it
-
-
-@settings(max_examples=400)
-@given(texts, texts)
-def test_pairs_equal_the_tokenizers(query, document):
-    expected = oracles.cross_encoder(TINYBERT).tokenizer([query], [document])
-    [[row]], _ = pairs().encode(query, [document], "error", Limits())
-    assert ids(row) == expected["input_ids"][0]
-    assert [int(at >= row.second) for at in range(row.length)] == expected["token_type_ids"][0]
+    assert (
+        len(SPLITTERS["whitespace"]("a." * 200_000 + "@")) == 400_001
+    )  # hours, if each word rescanned it
 
 
 def test_every_ascii_character_in_a_word_equals_the_tokenizers():
@@ -141,11 +118,6 @@ def test_control_tokens_typed_into_a_schema_stay_text(typed):
     assert controls(typed) == controls("plain")
 
 
-def test_control_tokens_typed_into_a_pair_stay_text():
-    [[row]], _ = pairs().encode("a [SEP] b [CLS]", ["[SEP][PAD] [MASK]"], "error", Limits())
-    assert [token for token in ids(row) if token <= 103] == [101, 102, 102]
-
-
 @given(st.integers(0, 3000), st.integers(1, 500), st.floats(0, 0.5))
 def test_windows_cover_the_text_and_overlap(length, size, share):
     overlap = int(size * share)
@@ -181,3 +153,37 @@ def test_windows_grow_before_a_job_is_refused_for_its_rows():
     assert len(encode(1000)) > 10 >= len(encode(10))
     with pytest.raises(JobTooLarge, match="BUCKETLINE_MAX_ROWS"):
         encode(4)
+
+
+def test_one_long_document_puts_all_in_windows_of_one_size():
+    def lengths(*documents):
+        found, _ = pairs().encode("a query", list(documents), "chunk", Limits())
+        return [{row.length for row in rows} for rows in found]
+
+    assert lengths("stone", "stone " * 300) == [{6}, {305}]
+    assert lengths("stone", "stone " * 300, "stone " * 600) == [{6}, {96}, {96}]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.integers(1, 200), st.integers(0, 40)), min_size=1, max_size=4),
+    st.sampled_from([1, 200, 700]),
+)
+def test_a_large_schema_is_spread_over_rows_that_gliner2_could_have_made(sizes, words):
+    tasks = {
+        f"head {number}": {f"label {at}": "my " * described for at in range(labels)}
+        for number, (labels, described) in enumerate(sizes)
+    }
+    text = "card " * words
+    rows, truncated = classify_rows(text, tasks)
+    wanted = [(name, label) for name, labels in tasks.items() for label in labels]
+    pieces, rest = divmod(sum(len(row.markers) for row in rows), len(wanted))
+    assert (rest, truncated, pieces > 1) == (0, False, words == 700)
+    assert max(row.length for row in rows) <= 512
+    assert max(row.markers[-1] for row in rows) < 256 + 16 or len(rows) == 1
+    for row in rows[:3] if pieces == 1 else ():
+        own, wanted = wanted[: len(row.markers)], wanted[len(row.markers) :]
+        part = {
+            name: {each: tasks[name][each] for at, each in own if at == name} for name, _ in own
+        }
+        assert (ids(row), list(row.markers)) == oracles.collated(TOY_CLASSIFIER, text, part)

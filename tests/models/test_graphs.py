@@ -9,7 +9,6 @@ import torch
 
 from bucketline.errors import ModelUnavailable
 from models.checkpoint import Checkpoint
-from models.graphs import load_graph
 from models.probes import Probes, reference_stream, run_rows
 from models.rows import Batch, Bucket
 from models.runtimes.openvino import FINE_LENGTHS, LENGTHS, build_model
@@ -128,10 +127,11 @@ def test_a_pair_is_not_the_same_as_a_joined_string(cache_dir):
 @pytest.mark.parametrize("source", [TINYBERT, "toy"])
 def test_the_numpy_reference_equals_openvino(source, cache_dir):
     checkpoint = Checkpoint.open(source)
-    graph, local = load_graph(checkpoint), Local(source, checkpoint.family, cache_dir)
+    graph, local = checkpoint.graph(), Local(source, checkpoint.family, cache_dir)
     rows = Probes.compute(checkpoint, graph).rows[:30]
     ours, theirs = (
-        run_rows(run, rows, local.loaded.buckets) for run in (reference_stream(graph), local.run)
+        run_rows(run, rows, local.loaded.buckets)
+        for run in (reference_stream(graph, 512), local.run)
     )
     assert np.concatenate(ours) == pytest.approx(np.concatenate(theirs), abs=2e-4)
 
@@ -149,7 +149,7 @@ def test_a_row_scores_the_same_in_a_lane_of_any_length(random_checkpoint, cache_
 
 def test_in_fp32_no_wide_product_takes_in_its_gelu():
     """Such a kernel copies its weights once more, which is 800 MB of a node with Decide."""
-    model = build_model(load_graph(Checkpoint.open(MINILM)), "fp32")
+    model = build_model(Checkpoint.open(MINILM).graph(), "fp32")
     compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     holders = {
         node.rt_info["layerType"].astype(str)
@@ -169,7 +169,7 @@ def test_in_fp32_no_wide_product_takes_in_its_gelu():
         ("toy", "encoder_config/config.json", "pos_att_type", ["c2p"]),
         ("toy", "encoder_config/config.json", "position_biased_input", True),
         ("toy", "encoder_config/config.json", "embedding_size", 32),
-        (TINYBERT, "config.json", "model_type", "xlm-roberta"),
+        (TINYBERT, "config.json", "model_type", "qwen3"),
         (TINYBERT, "config.json", "hidden_act", "gelu_new"),
         (TINYBERT, "config.json", "position_embedding_type", "relative_key"),
         (TINYBERT, "config.json", "architectures", ["BertModel"]),

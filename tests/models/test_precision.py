@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from models.checkpoint import Checkpoint
-from models.graphs import load_graph
 from models.probes import Probes, reference_stream, run_rows
 from models.rows import Bucket
 from models.runtimes.openvino import ladder
@@ -16,11 +15,11 @@ HAS_BF16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILIT
 
 def test_probes_are_unsure_and_notice_small_errors():
     checkpoint = Checkpoint.open(TINYBERT)
-    graph = load_graph(checkpoint)
-    probes, exact = Probes.compute(checkpoint, graph), reference_stream(graph)
+    graph = checkpoint.graph()
+    probes, exact = Probes.compute(checkpoint, graph), reference_stream(graph, 512)
     assert sum(abs(logit) < 2 for [logit] in probes.logits) >= 10
     assert max(row.length for row in probes.rows) > 256
-    buckets, few = ladder("reranker", 512, 128, "bf16"), probes.for_bucket(Bucket(512, 4, 512))
+    buckets, few = ladder(checkpoint, "bf16"), probes.for_bucket(Bucket(512, 4, 512))
     assert few.fault(exact, buckets) is None
     assert "0.025" in few.fault(lambda batch: exact(batch) + 0.04, buckets)
     assert "NaN" in few.fault(lambda batch: exact(batch) * np.nan, buckets)
@@ -46,7 +45,7 @@ def test_the_verdict_is_remembered_and_half_overrides_it(tmp_path, monkeypatch):
     assert first.precision == "fp32"
     assert first.note.startswith("bf16 moves scores by")
     monkeypatch.delattr(Probes, "fault")
-    monkeypatch.delattr("models.runtimes.openvino.load_graph")
+    monkeypatch.setattr(Checkpoint, "graph", lambda _: pytest.fail("it was built again"))
     assert Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded == first
     assert Local(TINYBERT, "reranker", tmp_path, precision="half").loaded.precision == "bf16"
 
@@ -55,7 +54,7 @@ def test_the_verdict_is_remembered_and_half_overrides_it(tmp_path, monkeypatch):
 def test_a_classifier_in_bf16_stays_near_fp32(cache_dir):
     """`auto` would hide a wrong 16-bit graph, by falling back to fp32."""
     checkpoint = Checkpoint.open("toy")
-    probes = Probes.compute(checkpoint, load_graph(checkpoint))
+    probes = Probes.compute(checkpoint, checkpoint.graph())
     local = Local("toy", "classifier", cache_dir, precision="half")
     got = np.concatenate(run_rows(local.run, probes.rows, local.loaded.buckets))
     assert local.loaded.precision == "bf16"

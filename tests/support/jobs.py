@@ -8,6 +8,9 @@ from models.sources import TOY_BANK
 
 TINYBERT = "cross-encoder/ms-marco-TinyBERT-L2-v2"
 MINILM = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MMARCO = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+MXBAI = "mixedbread-ai/mxbai-rerank-xsmall-v1"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUERY = "How long does a refund take?"
 ANSWER = "A refund takes five working days to reach your card."
 OTHERS = ["Our office is closed on public holidays.", "The blue kettle holds two litres."]

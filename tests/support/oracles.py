@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from bucketline.jobs import Limits, parse_line
+from config.settings import Model
 from models.probes import run_rows
 from models.runtimes import load_runtime
 from models.runtimes.base import Request
@@ -22,7 +23,19 @@ def gliner2(folder):
 def cross_encoder(name):
     from sentence_transformers import CrossEncoder
 
-    return CrossEncoder(name, device="cpu")
+    return CrossEncoder(str(name), device="cpu", model_kwargs={"dtype": "float32"})
+
+
+@cache
+def pipeline(name):
+    from transformers import pipeline
+
+    return pipeline("text-classification", str(name), device="cpu", dtype="float32")
+
+
+def reference_scores(name, text):
+    found = pipeline(name)(text, top_k=None, truncation=True)
+    return {each["label"]: each["score"] for each in found}
 
 
 def collated(folder, text, tasks):
@@ -61,7 +74,8 @@ def scores_by_index(result):
 
 def reference_logits(name, job):
     kwargs = job["kwargs"]
-    return cross_encoder(name).predict([(kwargs["query"], text) for text in kwargs["documents"]])
+    pairs = [(kwargs["query"], text) for text in kwargs["documents"]]
+    return cross_encoder(name).predict(pairs, activation_fn=lambda logit: logit, batch_size=1)
 
 
 class Local:
@@ -73,7 +87,9 @@ class Local:
         )
         self.loaded, self._stream = self.runtime.loaded, self.runtime.stream()
         [kind] = (kind for kind in KINDS.values() if getattr(kind, "family", None) == family)
-        self.encoder = kind.encoder(self.loaded.tokenizer_folder, self.loaded.length)
+        self.encoder = kind.encoder(
+            self.loaded.tokenizer_folder, self.loaded.length, Model(source=str(source))
+        )
         self.batches = []
 
     def run(self, batch):

@@ -5,14 +5,13 @@ import shutil
 import numpy as np
 
 from models.checkpoint import Checkpoint
-from models.graphs import load_graph
 from models.runtimes.coreml.apple import ct
 from models.runtimes.coreml.mil_ops import MilOps, mb, mil
 
 
 def write_packages(source, folder, shapes, scale=1.0):
     checkpoint = Checkpoint.open(str(source))
-    graph = load_graph(checkpoint)
+    graph = checkpoint.graph()
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(checkpoint.folder / "tokenizer.json", folder / "tokenizer.json")
     for length, heads, labels in shapes:

@@ -9,7 +9,7 @@ import typer
 
 from bucketline.errors import BucketlineError
 from config.names import TOY, Family, ModelFamily
-from config.settings import Settings, load_settings
+from config.settings import Model, Settings, load_settings
 from worker.cli.terminal import plain
 from worker.queue.checks import examine
 
@@ -35,10 +35,11 @@ def check(
     runtime = choose_runtime(settings.runtime)
     _tell(f"runtime: {runtime}")
     for family, name in wanted:
-        source = settings.sources(family)[name]
+        model = settings.models(family)[name]
+        source = model.source
         _tell(f"{family} {name}: {source}" + (" (a toy)" if source == TOY else ""))
         try:
-            sound &= _check_source(settings, runtime, family, source)
+            sound &= _check_source(settings, runtime, family, model)
         except Exception as error:
             cause = error if isinstance(error, BucketlineError | OSError) else repr(error)
             _tell(f"  FAULT: {cause}")
@@ -62,17 +63,17 @@ def _check_redis(settings: Settings, queues: list[str]) -> bool:
     return not faults
 
 
-def _check_source(settings: Settings, runtime: str, family: Family, source: str) -> bool:
+def _check_source(settings: Settings, runtime: str, family: Family, model: Model) -> bool:
     if family != "bank":
-        return _check_model(settings, runtime, family, source)
+        return _check_model(settings, runtime, family, model)
     from models.sampler import Bank
 
-    bank = Bank.load(source)
+    bank = Bank.load(model.source)
     _tell(f"  {len(bank.rows)} prompts, digest {bank.digest}")
     return True
 
 
-def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, source: str) -> bool:
+def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, model: Model) -> bool:
     from models.rows import TOKEN_BYTES, Batch, Row
     from models.runtimes import load_runtime
     from models.runtimes.base import Request
@@ -81,11 +82,11 @@ def _check_model(settings: Settings, runtime_name: str, family: ModelFamily, sou
     from worker.node.cores import streams_and_threads
 
     _, threads = streams_and_threads(runtime_name, settings.threads)
-    runtime = load_runtime(Request.of(settings, source, family, threads=threads))
+    runtime = load_runtime(Request.of(settings, model, family, threads=threads))
     loaded, stream = runtime.loaded, runtime.stream()
     for kind in KINDS.values():
         if isinstance(kind, ModelKind) and kind.family == family:
-            kind.encoder(loaded.tokenizer_folder, loaded.length)  # it may refuse the tokenizer
+            kind.encoder(loaded.tokenizer_folder, loaded.length, model)  # it may refuse
     _tell(f"  precision {loaded.precision}" + (f", as {loaded.note}" if loaded.note else ""))
     _tell(_ROW.format("bucket", "error", "rows/s", "operations", "verdict"))
     sound = True

@@ -95,7 +95,7 @@ class _Watch:
             time.sleep(0.1)
         facts = {f"seed {node['seed']}" for node in nodes}
         for model in models:
-            known = model.get("digest") if model["family"] == "bank" else None
+            known = model.get("digest") if model["family"] == "bank" else model.get("stamp")
             facts.add(f"{model['family']} {model['name']} {known or model['source']}")
         return json.dumps(["submit", self._queue, sorted(facts)])
 

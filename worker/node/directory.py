@@ -8,6 +8,7 @@ from typing import Any
 
 from bucketline.errors import InvalidJob, ModelUnavailable, quoted
 from config.names import DEFAULT, FAMILIES, TOY
+from config.settings import Model
 from models.sampler import Bank
 from tasks import KINDS
 from tasks.kind import ModelKind
@@ -42,19 +43,20 @@ class Directory:
         }
         self._families: dict[str, list[Station]] = {}
         for family in FAMILIES:
-            sources = self._settings.sources(family)
-            by_source: dict[str, Station] = {}  # two names for one source share its process
-            for name, source in sources.items():
-                if source in by_source:
+            models = self._settings.models(family)
+            by_model: dict[Model, Station] = {}  # two names for one model share its process
+            for name, model in models.items():
+                if model in by_model:
                     continue
                 if family == "bank":
-                    by_source[source] = BankStation(context, name, source, self._bank)
-                    by_source[source].preloaded = name != TOY  # so that its digest is reported
+                    by_model[model] = BankStation(context, name, model.source, self._bank)
+                    by_model[model].preloaded = name != TOY  # so that its digest is reported
                 else:
-                    by_source[source] = ModelStation(context, family, name, source, cores)
-            by_name = by_source | {name: by_source[source] for name, source in sources.items()}
+                    by_model[model] = ModelStation(context, family, name, model, cores)
+            by_source = {model.source: by_model[model] for model in reversed(by_model)}
+            by_name = by_source | {name: by_model[model] for name, model in models.items()}
             self._named |= {f"{family} {name}": station for name, station in by_name.items()}
-            self._families[family] = list(by_source.values())
+            self._families[family] = list(by_model.values())
         self.all = list(dict.fromkeys(self._named.values()))
         self.awaited = [self._named[" ".join(each)] for each in self._settings.preloaded()]
         for station in self.awaited:
@@ -65,7 +67,7 @@ class Directory:
         if kind is None:
             return (f"task {task}",)
         if isinstance(kind, ModelKind):
-            return (f"{kind.family} {_or_default(arguments.model)}",)
+            return (f"{kind.family} {kind.model_name(arguments, self._settings)}",)
         names = kind.banks(arguments) or {TOY}  # no draws need no bank
         return tuple(sorted([f"bank {_or_default(name)}" for name in names]))
 

@@ -7,15 +7,14 @@ from pathlib import Path
 
 from bucketline.errors import ModelUnavailable
 from models.cache import build_once, key, remember, workspace
-from models.checkpoint import MANIFEST, Checkpoint
-from models.graphs import code_digest
+from models.checkpoint import Checkpoint
 from models.graphs.inputs import Layout
 from models.graphs.ops import Array
 from models.probes import Probes
 from models.rows import Batch, Bucket
-from models.runtimes.base import Inspection, Loaded, Request
+from models.runtimes.base import Inspection, Loaded, Request, code_digest
 from models.runtimes.coreml.apple import Function, compiled_folder, ct, within_budget
-from models.runtimes.coreml.build import PACKAGE, PROBES, Manifest, write_build
+from models.runtimes.coreml.build import MANIFEST, PACKAGE, PROBES, Manifest, write_build
 from models.runtimes.coreml.functions import FunctionRuntime
 from models.sources import local_folder, read_json
 
@@ -27,16 +26,27 @@ class BuiltRuntime(FunctionRuntime):
         if folder is None or not (folder / MANIFEST).exists():
             checkpoint = request.checkpoint()
             folder = self._build(checkpoint, "fp32" if request.precision == "fp32" else "fp16")
+        elif lost := (manifest := Manifest.load(folder)).damaged(folder):
+            origin = self._origin(manifest, f"{lost[0]} is damaged", "a sound `bucketline build`")
+            folder = self._build(origin, manifest.precision)
         self._open(folder)
         note = None
         if self._manifest.precision == "fp16" and request.precision != "half":
             fault = self._verdict() if request.precision == "auto" else "was not asked for"
             if fault:
                 note = f"fp16 {fault}"
-                self._open(self._build(self._origin(note), "fp32"))
+                origin = self._origin(self._manifest, note, "`bucketline build --precision fp32`")
+                self._open(self._build(origin, "fp32"))
         manifest = self._manifest
         self.loaded = Loaded(
-            "coreml", manifest.precision, manifest.digest, self._folder, self._buckets, note
+            "coreml",
+            manifest.precision,
+            manifest.digest,
+            self._folder,
+            self._buckets,
+            note,
+            manifest.outputs,
+            request.max_tokens,
         )
 
     def _require_sound(self, function: Function, bucket: Bucket) -> None:
@@ -68,20 +78,18 @@ class BuiltRuntime(FunctionRuntime):
         wanted = [(bucket, folder / PACKAGE) for bucket in self._manifest.buckets]
         self._buckets = within_budget(self._request, wanted)
 
-    def _origin(self, why: str) -> Checkpoint:
-        """The checkpoint that the open build was made from."""
-        request, manifest = self._request, self._manifest
-        copied = local_folder(request.source) == self._folder
+    def _origin(self, manifest: Manifest, why: str, remedy: str) -> Checkpoint:
+        """The checkpoint that a build was made from."""
+        request, folder = self._request, local_folder(self._request.source)
+        source = manifest.source if folder and (folder / MANIFEST).exists() else request.source
         try:
-            checkpoint = Checkpoint.open(
-                manifest.source if copied else request.source, request.family, request.cache_dir
-            )
-            if checkpoint.digest != manifest.digest:
+            checkpoint = Checkpoint.open(source, request.family, request.cache_dir, manifest.length)
+            if not manifest.is_from(checkpoint):
                 raise ModelUnavailable("it has changed since")
         except (ModelUnavailable, OSError) as error:
             raise ModelUnavailable(
-                f"{why}, and fp32 cannot be built here from {manifest.source} ({error}); "
-                "copy a folder from `bucketline build --precision fp32`"
+                f"{why}, and it cannot be built again here from {manifest.source} ({error}); "
+                f"copy a folder from {remedy}"
             ) from None
         return checkpoint
 
@@ -107,6 +115,6 @@ class BuiltRuntime(FunctionRuntime):
         return Function(self._request, self._folder / PACKAGE, bucket.name)
 
     def _run(self, function: Function, batch: Batch) -> Array:
-        layout = Layout(batch, all_markers=True)
+        layout = Layout(batch, self._manifest.length, all_markers=True)
         [logits] = function.predict([{name: layout.inputs[name] for name in self._manifest.inputs}])
         return layout.read(logits)

@@ -24,7 +24,7 @@ def save_package(graph: Graph, buckets: Sequence[Bucket], precision: str, path: 
     for bucket in buckets:
         shapes = {
             name: (bucket.lanes, bucket.markers if name == "markers" else bucket.length)
-            for name in graph.inputs
+            for name in graph.backbone.inputs
         }
         inputs = {name: mb.placeholder(shape, mil.types.int32) for name, shape in shapes.items()}
         with mil.Function(inputs, opset_version=TARGET) as function:
@@ -84,6 +84,9 @@ class MilOps:
     def add(self, a: Any, b: Any) -> Any:
         return mb.add(x=a, y=b)
 
+    def multiply(self, a: Any, b: Any) -> Any:
+        return mb.mul(x=a, y=b)
+
     def matmul(self, a: Any, b: Any, transpose_b: bool = False) -> Any:
         return mb.matmul(x=a, y=b, transpose_y=transpose_b)
 
@@ -95,6 +98,9 @@ class MilOps:
 
     def relu(self, x: Any) -> Any:
         return mb.relu(x=x)
+
+    def silu(self, x: Any) -> Any:
+        return mb.mul(x=x, y=mb.sigmoid(x=x))
 
     def tanh(self, x: Any) -> Any:
         return mb.tanh(x=x)
@@ -118,6 +124,14 @@ class MilOps:
         down, across = self.reshape(segments, (0, 1, -1, 1)), self.reshape(segments, (0, 1, 1, -1))
         apart = mb.cast(x=mb.not_equal(x=down, y=across), dtype=self._type_name)
         return mb.mul(x=apart, y=self._dtype(MASKED))
+
+    def nearby(self, mask: Any, reach: int) -> Any:
+        slots = np.arange(mask.shape[-1])
+
+        def far() -> Any:
+            return (np.abs(slots - slots[:, None]) > reach) * np.float32(MASKED)
+
+        return mb.add(x=mask, y=self._shared(("far", len(slots), reach), far))
 
     def by_distance(self, x: Any, table: Array) -> Any:
         """Reading rows of 2L products as rows of 2L - 1 shifts each by one: no gather is needed."""

@@ -116,7 +116,14 @@ class PublishedRuntime(FunctionRuntime):
         self._encoder = SchemaEncoder(folder, widest.length)
         wanted = [(bucket, folder / package.name) for bucket, package in self._packages.items()]
         digest = content_digest([*files_in(folder / widest.name), folder / "tokenizer.json"])
-        self.loaded = Loaded("coreml", "fp16", digest, folder, within_budget(request, wanted))
+        self.loaded = Loaded(
+            "coreml",
+            "fp16",
+            digest,
+            folder,
+            within_budget(request, wanted),
+            max_tokens=request.max_tokens,
+        )
 
     def _require_sound(self, function: Function, bucket: Bucket) -> None:
         if fault := self._fault(function, bucket):

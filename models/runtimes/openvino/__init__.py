@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from config.names import ModelFamily
 from models.cache import build_once, file_state, key, remember, workspace
-from models.graphs import code_digest, load_graph
+from models.checkpoint import Checkpoint
 from models.graphs.inputs import Layout
 from models.graphs.ops import Array, Graph
 from models.rows import Batch, Bucket, smallest_batch
-from models.runtimes.base import Inspection, Loaded, Request, Stream
+from models.runtimes.base import Inspection, Loaded, Request, Stream, code_digest
 from models.runtimes.openvino.fp32 import Fp32Ops
 from models.runtimes.openvino.ops import OpenVinoOps, op, openvino
 
@@ -29,23 +28,23 @@ if TYPE_CHECKING:
 LENGTHS = (*range(32, 256, 16), 256, 288, 320, 352, 384, 448, 512)
 # For the full batches of a wide model in fp32, whose empty slots cost more than new shapes do.
 FINE_LENGTHS = (*range(32, 256, 8), *range(256, 384, 16), *range(384, 513, 32))
-# Attention scores for one head in one call. DeBERTa's position terms make them most of its memory.
-_MOST_SCORES = {"classifier": 512**2, "reranker": 4 * 512**2}
+_LONG_LENGTHS = (640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144, 8192)
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
-def ladder(family: ModelFamily, longest: int, width: int, precision: str) -> list[Bucket]:
+def ladder(checkpoint: Checkpoint, precision: str) -> list[Bucket]:
     """For each of LENGTHS a full batch and a single lane, and some sizes between.
 
     A narrow model needs large batches, or calls cost as much as their arithmetic. A wide one
     reaches the cores' matrix rate sooner, and small jobs wait for its batches.
     """
+    longest, width = checkpoint.length, checkpoint.backbone_config["hidden_size"]
     tokens = 2048 if width < 256 else 1024 if width < 768 else 640
 
     def full(length: int) -> int:
-        return min(round(tokens / length), _MOST_SCORES[family] // length**2)
+        return min(round(tokens / length), checkpoint.architecture.most_scores // length**2) or 1
 
-    lengths = {min(length, longest) for length in LENGTHS}
+    lengths = {min(length, longest) for length in (*LENGTHS, *_LONG_LENGTHS)}
     shapes = {(length, lanes) for length in lengths for lanes in (1, full(length))}
     if width >= 256:
         shapes |= {(length, -(-full(length) // 2)) for length in lengths}
@@ -57,7 +56,9 @@ def ladder(family: ModelFamily, longest: int, width: int, precision: str) -> lis
 
 
 def build_model(graph: Graph, precision: str) -> Any:
-    inputs = {name: op.parameter([-1, -1], openvino.Type.i32, name=name) for name in graph.inputs}
+    inputs = {
+        name: op.parameter([-1, -1], openvino.Type.i32, name=name) for name in graph.backbone.inputs
+    }
     ops = (Fp32Ops if precision == "fp32" else OpenVinoOps)(inputs["input_ids"], precision)
     return openvino.Model([graph.logits(ops, inputs)], list(inputs.values()))
 
@@ -74,20 +75,25 @@ class OpenVinoRuntime:
             code_digest("openvino"),
             openvino.get_version(),
         )
-        self._ladder = partial(
-            ladder, checkpoint.family, checkpoint.length, checkpoint.encoder["hidden_size"]
-        )
-        self._graph = cache(lambda: load_graph(checkpoint))
+        self._ladder = partial(ladder, checkpoint)
+        self._stream = partial(_stream, checkpoint.length)
+        self._graph = cache(checkpoint.graph)
         precision, note = self._choose_precision()
         self._compiled = self._compile(precision)
         self._graph.cache_clear()
         buckets = self._ladder(precision)
         self.loaded = Loaded(
-            "openvino", precision, checkpoint.digest, checkpoint.folder, buckets, note
+            "openvino",
+            precision,
+            checkpoint.digest,
+            checkpoint.folder,
+            buckets,
+            note,
+            checkpoint.outputs,
         )
 
     def stream(self) -> Stream:
-        return _stream(self._compiled)
+        return self._stream(self._compiled)
 
     def is_ready(self, bucket: Bucket) -> bool:
         return True
@@ -118,7 +124,7 @@ class OpenVinoRuntime:
             return half, None
 
         def judge() -> str:
-            return self._probes.fault(_stream(self._compile(half)), self._ladder(half)) or ""
+            return self._probes.fault(self._stream(self._compile(half)), self._ladder(half)) or ""
 
         cpu = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native)
         fault = remember(self._folder / f"verdict-{cpu}.json", judge)
@@ -142,7 +148,7 @@ class OpenVinoRuntime:
         compiled = self._core.compile_model(model, "CPU", options)
         # The first call copies most weights into the kernels' layout. Without this, the file's
         # pages would stay in the process too.
-        _stream(compiled)(smallest_batch(self._ladder(precision)[0]))
+        self._stream(compiled)(smallest_batch(self._ladder(precision)[0]))
         mapped.madvise(mmap.MADV_DONTNEED)
         return compiled
 
@@ -154,11 +160,11 @@ def _mapped(path: Path, state: object) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
-def _stream(compiled: Any) -> Stream:
+def _stream(longest: int, compiled: Any) -> Stream:
     request, names = compiled.create_infer_request(), [port.any_name for port in compiled.inputs]
 
     def run(batch: Batch) -> Array:
-        layout = Layout(batch, all_markers=False)
+        layout = Layout(batch, longest, all_markers=False)
         for number, name in enumerate(names):
             request.set_input_tensor(
                 number, openvino.Tensor(layout.inputs[name], shared_memory=True)

@@ -8,7 +8,7 @@ from models.graphs.ops import Array
 from models.runtimes.openvino.lookups import LookupOps
 from models.runtimes.openvino.ops import ints, op, scalar
 
-_BLOCKS = 4  # divides every length of a classifier's lanes
+_BLOCKS = 4  # divides the length of every lane but, perhaps, the longest
 _WIDE = 1024  # a narrower GELU is faster inside the product before it
 
 
@@ -23,7 +23,9 @@ class Fp32Ops(LookupOps):
 
     def by_distance(self, x: Any, table: Array) -> Any:
         """Each quarter of a lane meets only the 1.25 L distances in its reach, not all 2L."""
-        heads, _, depth = table.shape
+        heads, distances, depth = table.shape
+        if distances // 2 % _BLOCKS:
+            return super().by_distance(x, table)
         rows = self._length / ints(_BLOCKS)
         near = self._near(table.transpose(0, 2, 1))  # [H, D, 2L]
         pieces = self.reshape(near, (heads, depth * 2 * _BLOCKS, -1))  # each as long as a block

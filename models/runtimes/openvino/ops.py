@@ -57,6 +57,9 @@ class OpenVinoOps:
     def add(self, a: Any, b: Any) -> Any:
         return op.add(a, b)
 
+    def multiply(self, a: Any, b: Any) -> Any:
+        return op.multiply(a, b)
+
     def matmul(self, a: Any, b: Any, transpose_b: bool = False) -> Any:
         return op.matmul(a, b, False, transpose_b)
 
@@ -68,6 +71,9 @@ class OpenVinoOps:
 
     def relu(self, x: Any) -> Any:
         return op.relu(x)
+
+    def silu(self, x: Any) -> Any:
+        return op.swish(x)
 
     def tanh(self, x: Any) -> Any:
         return op.tanh(x)
@@ -91,6 +97,13 @@ class OpenVinoOps:
     def mask(self, segments: Any) -> Any:
         same = op.equal(op.unsqueeze(segments, ints(1, 3)), op.unsqueeze(segments, ints(1, 2)))
         return op.select(same, scalar(0, np.float32), scalar(MASKED, np.float32))
+
+    def nearby(self, mask: Any, reach: int) -> Any:
+        """Each slot's bounds are found first, in integers: 16-bit floats cannot count this far."""
+        slots = op.range(scalar(0), op.squeeze(self._length, ints(0)), scalar(1), "i32")
+        down, step = op.unsqueeze(slots, ints(1)), scalar(reach, np.int32)
+        far = op.logical_or(op.less(slots, down - step), op.greater(slots, down + step))
+        return op.add(mask, op.select(far, scalar(MASKED, np.float32), scalar(0, np.float32)))
 
     def by_distance(self, x: Any, table: Array) -> Any:
         return self._skew(op.matmul(x, self._near(table[None]), False, True), self._length)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import structlog
 
 from bucketline.errors import ModelUnavailable
-from config.names import DEFAULT, TOY
+from config.names import DEFAULT, MULTILINGUAL, TOY
 from models.sources import HubUnreachable
 from worker.node.context import Context
 from worker.node.job import HEAVY_BYTES, Job
@@ -182,6 +182,8 @@ class Station(ABC):
 
 def _setting_of(family: str, name: str) -> str:
     """Where a model or bank is configured."""
+    if (family, name) == ("reranker", MULTILINGUAL):
+        return f"rerankers.{name}, for text that is not English; BUCKETLINE_RERANKER turns that off"
     if name != DEFAULT:
         return f"{family}s.{name} in the settings file"
     return "BUCKETLINE_PROMPT_BANK" if family == "bank" else f"BUCKETLINE_{family.upper()}"

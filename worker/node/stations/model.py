@@ -1,6 +1,7 @@
 """The station of a model: jobs become rows, rows run in batches, logits become results."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -10,10 +11,13 @@ import structlog
 
 from bucketline.errors import InferenceFailed, ModelUnavailable
 from config.names import DEFAULT, ModelFamily
+from config.settings import Model
 from models.batcher import Batcher, Entry
+from models.cache import key
 from models.protocol import Answer
 from models.rows import Batch
 from models.runtimes.base import Loaded, Request
+from models.stamps import stamp
 from tasks import KINDS
 from tasks.kind import ModelKind, Plan
 from worker.node import metrics
@@ -28,6 +32,7 @@ from worker.queue.keys import Line
 
 MOST_FAULTS = 3
 _OUTRANKED_SECONDS = 2 * HELD_SECONDS
+_STAMP_SECONDS = 0.5
 log = structlog.get_logger()
 
 
@@ -57,15 +62,17 @@ class ModelStation(Station):
     _batcher: Batcher[Run]
 
     def __init__(
-        self, context: Context, family: ModelFamily, name: str, source: str, cores: Cores
+        self, context: Context, family: ModelFamily, name: str, model: Model, cores: Cores
     ) -> None:
-        super().__init__(context, family, name, source)
+        super().__init__(context, family, name, model.source)
+        self._model, self._stamp = model, stamp(model.source, context.settings.cache_dir)
+        self._next_stamp = context.now() + _STAMP_SECONDS
         self._cores, self._pace, self._labels = cores, Pace(cores.streams), (family, name)
         self.capacity, self.typical_weight = self._pace.most_held, self._pace.most_held / 4
         self._request = partial(
             Request.of,
             context.settings,
-            source,
+            model,
             family,
             streams=cores.streams,
             threads=cores.threads,
@@ -85,6 +92,7 @@ class ModelStation(Station):
 
     async def load(self) -> None:
         settings = self.context.settings
+        self._stamp = await self._read_stamp()
         timeouts = settings.batch_timeout_seconds, settings.load_timeout_seconds
         process = self._process = self.context.start_process(
             self._request(warm=self.preloaded), timeouts, self._on_answer, self._on_fault
@@ -93,7 +101,7 @@ class ModelStation(Station):
             loaded = await process.loaded
             self._encoders = {
                 task: await self.context.loaders.run(
-                    kind.encoder, loaded.tokenizer_folder, loaded.length
+                    kind.encoder, loaded.tokenizer_folder, loaded.length, self._model
                 )
                 for task, kind in self._kinds.items()
             }
@@ -199,7 +207,21 @@ class ModelStation(Station):
             self._let_go_of_outranked()
         if self._process:
             self._process.check_deadlines()
+        elif self.context.now() > self._next_stamp:
+            self._next_stamp = math.inf
+            self.context.spawn(self._follow_files())
         super().tick()
+
+    async def _follow_files(self) -> None:
+        """Until a model is loaded, its answers are those of whatever its files hold."""
+        found = await self._read_stamp()
+        self._next_stamp = self.context.now() + _STAMP_SECONDS
+        if not self._process and found != self._stamp:
+            self._stamp = found
+            self.context.on_news()
+
+    async def _read_stamp(self) -> str:
+        return await self.context.loaders.run(stamp, self.source, self.context.settings.cache_dir)
 
     def _let_go_of_outranked(self) -> None:
         """More urgent work may keep a job here for ever, while another node could run it."""
@@ -220,12 +242,15 @@ class ModelStation(Station):
             self._process.kill()
 
     def report(self) -> dict[str, Any]:
+        settings = self.context.settings
+        options = self._model, settings.precision, settings.chose_reranker
+        report = super().report() | {"stamp": key(self._stamp, options)}
         if not self.ready:
-            return super().report()
+            return report
         known = {
-            key: getattr(self._loaded, key) for key in ("runtime", "precision", "digest", "note")
+            name: getattr(self._loaded, name) for name in ("runtime", "precision", "digest", "note")
         }
-        return super().report() | known | {"fill": self._pace.fill}
+        return report | known | {"fill": self._pace.fill}
 
     @property
     def in_flight(self) -> int:
@@ -262,7 +287,7 @@ class ModelStation(Station):
         metrics.count_batch(self._labels, length, len(entries), tokens, batch.slots, answer.seconds)
         start = 0
         for entry in entries:
-            run, end = entry.owner, start + len(entry.row.markers)
+            run, end = entry.owner, start + len(entry.row.markers) * self._loaded.outputs
             run.logits[entry.index], start = answer.logits[start:end], end
             run.model_seconds += answer.seconds * entry.length / tokens
             run.bucket = max(run.bucket, length)

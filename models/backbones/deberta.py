@@ -1,15 +1,48 @@
-"""A GLiNER2 classifier: a DeBERTa-v2/v3 encoder, then a two-layer MLP on each label's marker."""
+"""DeBERTa-v2 and v3, whose attention scores have terms for the distance between two slots."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from models.checkpoint import Checkpoint
-from models.graphs.layers import Layer, Linear, Weights
+from models.graphs.layers import ACTIVATIONS, Layer, LayerNames, attend
 from models.graphs.numpy_ops import NumpyOps
 from models.graphs.ops import Array, Ops, T
+from models.graphs.weights import Linear, Weights
+from models.rules import Config, Rules, require
+
+_NAMES = LayerNames(
+    query="attention.self.query_proj",
+    key="attention.self.key_proj",
+    value="attention.self.value_proj",
+)
+_DEFAULTS = {
+    "hidden_size": 1536,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 24,
+    "max_position_embeddings": 512,
+    "hidden_act": "gelu",
+    "pooler_hidden_act": "gelu",
+    "layer_norm_eps": 1e-7,
+}
+_RULES: Rules = {
+    "hidden_act": ("gelu", ACTIVATIONS),
+    "pooler_hidden_act": ("gelu", ACTIVATIONS),
+    "relative_attention": (False, [True]),
+    "pos_att_type": (None, [["p2c", "c2p"], ["c2p", "p2c"], "p2c|c2p", "c2p|p2c"]),
+    "position_biased_input": (True, [False]),
+    "norm_rel_ebd": ("none", ["layer_norm", "none"]),
+    "type_vocab_size": (0, [0]),
+    "conv_kernel_size": (0, [0]),
+}
+
+
+def settings(config: Config) -> Config:
+    known = {**_DEFAULTS, **config}
+    width, depth = known["hidden_size"], known["hidden_size"] // known["num_attention_heads"]
+    sizes = {"embedding_size": (width, [width]), "attention_head_size": (depth, [depth])}
+    require(config, {**_RULES, **sizes})
+    return known
 
 
 class DisentangledLayer(Layer):
@@ -18,14 +51,12 @@ class DisentangledLayer(Layer):
     The position projections depend on no input, so they are folded into tables by distance.
     """
 
-    def __init__(
-        self, weights: Weights, name: str, config: Mapping[str, Any], by_distance: Array
-    ) -> None:
-        super().__init__(weights, name, config["num_attention_heads"], "_proj", terms=3)
+    def __init__(self, weights: Weights, config: Config, by_distance: Array) -> None:
+        super().__init__(weights, config, _NAMES, terms=3)
         key, query = self.key, self.query
         if not config.get("share_att_key", False):
-            key = weights.linear(f"{name}.attention.self.pos_key_proj")
-            query = weights.linear(f"{name}.attention.self.pos_query_proj").scaled(self.scale)
+            key = weights.linear("attention.self.pos_key_proj")
+            query = weights.linear("attention.self.pos_query_proj").scaled(self.scale)
         # by_distance[N + d] embeds query position - key position = d, for d in -N..N.
         self.position_keys = self._table(key, by_distance[:0:-1])
         self.position_queries = self._table(query, by_distance[:-1])
@@ -43,45 +74,37 @@ class DisentangledLayer(Layer):
         if markers is not None:
             x = ops.pick(x, markers, 1)
             query, bias = ops.pick(query, markers, 2), ops.pick(bias, markers, 2)
-        return self.finish(ops, x, self.attend(ops, query, key, value, bias))
+        return self.finish(ops, x, attend(ops, query, key, value, bias))
 
 
-class Gliner2:
+class Deberta:
     inputs: tuple[str, ...] = ("input_ids", "segment_ids", "markers")
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        config, weights = checkpoint.encoder, Weights(checkpoint, default_epsilon=1e-7)
-        self.words = weights["encoder.embeddings.word_embeddings.weight"]
-        self.norm = weights.norm("encoder.embeddings.LayerNorm")
-        relative = weights["encoder.encoder.rel_embeddings.weight"]
+    def __init__(self, weights: Weights, config: Config, length: int) -> None:
+        self.words = weights["embeddings.word_embeddings.weight"]
+        self.norm = weights.norm("embeddings.LayerNorm", config)
+        relative = weights["encoder.rel_embeddings.weight"]
         if config.get("norm_rel_ebd") == "layer_norm":
-            relative = weights.norm("encoder.encoder.LayerNorm")(NumpyOps(), relative)
-        by_distance = relative[_embedding_rows(config, checkpoint.length)]
+            relative = weights.norm("encoder.LayerNorm", config)(NumpyOps(), relative)
+        by_distance = relative[_embedding_rows(config, length)]
         self.layers = [
-            DisentangledLayer(weights, f"encoder.encoder.layer.{n}", config, by_distance)
-            for n in range(config["num_hidden_layers"])
+            DisentangledLayer(weights.under(f"{_NAMES.layers}.{number}"), config, by_distance)
+            for number in range(config["num_hidden_layers"])
         ]
-        self.hidden = weights.linear("classifier.0")
-        # A `boundary` head has a temperature, and may have a dropout that takes a number.
-        output = weights.linear(f"classifier.{3 if 'classifier.3.bias' in weights.names else 2}")
-        is_boundary = checkpoint.config.get("architecture") == "boundary"
-        boundary = (checkpoint.config.get("boundary_head") or {}) if is_boundary else {}
-        self.output = output.scaled(1 / boundary.get("classification_temperature", 1.0))
         self.multiplies_per_token = sum(layer.multiplies_per_token for layer in self.layers)
 
-    def logits(self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
+    def __call__(self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
         x = self.norm(ops, ops.embed(self.words, inputs["input_ids"]))  # [B, L, W]
         mask = ops.mask(inputs["segment_ids"])
         for layer in self.layers[:-1]:
             x = layer(ops, x, mask)
-        x = self.layers[-1](ops, x, mask, inputs["markers"])  # [B, M, W]
-        return ops.reshape(self.output(ops, ops.relu(self.hidden(ops, x))), (0, 0))
+        return self.layers[-1](ops, x, mask, inputs["markers"])
 
 
-def _embedding_rows(config: Mapping[str, Any], length: int) -> NDArray[np.int64]:
+def _embedding_rows(config: Config, length: int) -> NDArray[np.int64]:
     """The relative embedding's row for each distance in -length..length."""
     reach = config.get("max_relative_positions", -1)
-    reach = reach if reach > 0 else config.get("max_position_embeddings", 512)
+    reach = reach if reach > 0 else config["max_position_embeddings"]
     distances = np.arange(-length, length + 1)
     if (span := config.get("position_buckets", -1)) > 0:
         # Far distances share rows on a log scale. float32, because the reference rounds in it.

@@ -1,0 +1,1 @@
+"""The encoders: from token ids to a state for each marker. Each is a file with its rules."""
