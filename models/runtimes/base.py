@@ -76,7 +76,7 @@ class Loaded:
     digest: str
     tokenizer_folder: Path
     buckets: Sequence[Bucket]
-    note: str | None = None  # why the precision is not the 16-bit one
+    note: str | None = None  # why it is not in 16 bits throughout
     outputs: int = 1  # logits for each marker
     max_tokens: int | None = None  # where the settings ask for shorter rows than the buckets hold
 

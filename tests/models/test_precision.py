@@ -4,9 +4,9 @@ import pytest
 from models.checkpoint import Checkpoint
 from models.probes import Probes, reference_stream, run_rows
 from models.rows import Bucket
-from models.runtimes.openvino import ladder
+from models.runtimes.openvino import OpenVinoRuntime, ladder
 from models.runtimes.openvino.ops import openvino
-from tests.support import oracles
+from tests.support import checkpoints, oracles
 from tests.support.jobs import ANSWER, MINILM, TINYBERT, filler, rerank
 from tests.support.oracles import Local
 
@@ -64,3 +64,25 @@ def test_a_classifier_in_bf16_stays_near_fp32(cache_dir):
 @pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
 def test_minilm_keeps_the_speed_of_bf16(cache_dir):
     assert Local(MINILM, "reranker", cache_dir, precision="auto").loaded.precision == "bf16"
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
+@pytest.mark.parametrize("model_type", ["bert", "deberta-v2", "modernbert"])
+def test_every_16_bit_variant_of_every_backbone_stays_near_fp32(model_type, tmp_path, monkeypatch):
+    source = checkpoints.write(tmp_path / "model", model_type)
+    job = rerank(documents=[filler(n, n) for n in range(0, 120, 4)], raw_scores=True)
+    expected = oracles.reference_logits(source, job)
+    for variant in ("bf16", "mixed"):
+        monkeypatch.setattr(OpenVinoRuntime, "_choose_variant", lambda _, at=variant: (at, None))
+        [result] = Local(source, "reranker", tmp_path).answer(job)
+        assert np.abs(oracles.scores_by_index(result) - expected).mean() < np.std(expected) / 5
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
+def test_a_model_that_just_fails_in_bf16_keeps_its_sums_in_fp32(tmp_path, monkeypatch):
+    faults = iter(["moves scores by 0.021, past 0.02", None])
+    monkeypatch.setattr(Probes, "fault", lambda *_: next(faults))
+    local = Local("toy", "classifier", tmp_path, precision="auto")
+    assert local.loaded.precision == "bf16"
+    assert local.loaded.note.endswith("unless its sums and norms are fp32")
+    assert not local.runtime.inspect(local.loaded.buckets[0]).fault

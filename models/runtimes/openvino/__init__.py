@@ -7,7 +7,7 @@ BERT, but each would hold its own copy of the weights and take its own time to c
 import mmap
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from models.graphs.ops import Array, Graph
 from models.rows import Batch, Bucket, smallest_batch
 from models.runtimes.base import Inspection, Loaded, Request, Stream, code_digest
 from models.runtimes.openvino.fp32 import Fp32Ops
+from models.runtimes.openvino.mixed import MixedOps
 from models.runtimes.openvino.ops import OpenVinoOps, op, openvino
 
 if TYPE_CHECKING:
@@ -29,7 +30,24 @@ LENGTHS = (*range(32, 256, 16), 256, 288, 320, 352, 384, 448, 512)
 # For the full batches of a wide model in fp32, whose empty slots cost more than new shapes do.
 FINE_LENGTHS = (*range(32, 256, 8), *range(256, 384, 16), *range(384, 513, 32))
 _LONG_LENGTHS = (640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144, 8192)
-_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+
+
+class Variant(NamedTuple):
+    """One way to build a graph."""
+
+    precision: str  # of its products
+    ops: type[OpenVinoOps]
+    hint: str
+
+
+VARIANTS = {
+    "fp32": Variant("fp32", Fp32Ops, "f32"),
+    "fp16": Variant("fp16", OpenVinoOps, "f16"),
+    "bf16": Variant("bf16", OpenVinoOps, "bf16"),
+    "mixed": Variant("bf16", MixedOps, "dynamic"),
+}
+# For a CPU's 16-bit type, the variants to try, fastest first.
+_CANDIDATES = {"bf16": ("bf16", "mixed"), "fp16": ("fp16",)}
 
 
 def ladder(checkpoint: Checkpoint, precision: str) -> list[Bucket]:
@@ -55,11 +73,11 @@ def ladder(checkpoint: Checkpoint, precision: str) -> list[Bucket]:
     return [Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes)]
 
 
-def build_model(graph: Graph, precision: str) -> Any:
+def build_model(graph: Graph, variant: str) -> Any:
     inputs = {
         name: op.parameter([-1, -1], openvino.Type.i32, name=name) for name in graph.backbone.inputs
     }
-    ops = (Fp32Ops if precision == "fp32" else OpenVinoOps)(inputs["input_ids"], precision)
+    ops = VARIANTS[variant].ops(inputs["input_ids"], VARIANTS[variant].precision)
     return openvino.Model([graph.logits(ops, inputs)], list(inputs.values()))
 
 
@@ -78,8 +96,8 @@ class OpenVinoRuntime:
         self._ladder = partial(ladder, checkpoint)
         self._stream = partial(_stream, checkpoint.length)
         self._graph = cache(checkpoint.graph)
-        precision, note = self._choose_precision()
-        self._compiled = self._compile(precision)
+        variant, note = self._choose_variant()
+        self._compiled, precision = self._compile(variant), VARIANTS[variant].precision
         self._graph.cache_clear()
         buckets = self._ladder(precision)
         self.loaded = Loaded(
@@ -113,42 +131,49 @@ class OpenVinoRuntime:
 
         return Probes.from_json(remember(self._folder / "probes.json", compute))
 
-    def _choose_precision(self) -> tuple[str, str | None]:
+    def _choose_variant(self) -> tuple[str, str | None]:
         if self._request.precision == "fp32":
             return "fp32", None
         native = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        half = next((name for name in ("bf16", "fp16") if name.upper() in native), None)
+        half = next((name for name in _CANDIDATES if name.upper() in native), None)
         if half is None:
             return "fp32", "this CPU has no 16-bit arithmetic"
         if self._request.precision == "half":
             return half, None
 
-        def judge() -> str:
-            return self._probes.fault(self._stream(self._compile(half)), self._ladder(half)) or ""
+        def judge(variant: str) -> str:
+            stream = self._stream(self._compile(variant))
+            return self._probes.fault(stream, self._ladder(half)) or ""
 
-        cpu = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native)
-        fault = remember(self._folder / f"verdict-{cpu}.json", judge)
-        return ("fp32", f"{half} {fault}") if fault else (half, None)
+        cpu, note = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native), None
+        for variant in _CANDIDATES[half]:
+            fault = remember(
+                self._folder / f"verdict-{variant}-{cpu}.json", partial(judge, variant)
+            )
+            if not fault:
+                return variant, note and f"{note}, unless its sums and norms are fp32"
+            note = note or f"{half} {fault}"
+        return "fp32", note
 
-    def _compile(self, precision: str) -> Any:
+    def _compile(self, variant: str) -> Any:
         def write(folder: Path) -> None:
-            model = build_model(self._graph(), precision)
-            openvino.save_model(model, folder / "model.xml", compress_to_fp16=precision != "fp32")
+            model = build_model(self._graph(), variant)
+            openvino.save_model(model, folder / "model.xml", compress_to_fp16=variant == "fp16")
 
         options = {
-            "INFERENCE_PRECISION_HINT": _HINTS[precision],
+            "INFERENCE_PRECISION_HINT": VARIANTS[variant].hint,
             "NUM_STREAMS": self._request.streams,
             "INFERENCE_NUM_THREADS": self._request.threads,
             "ENABLE_CPU_PINNING": False,  # other models and the worker share these cores
         }
-        folder = build_once(self._folder / precision, write)
+        folder = build_once(self._folder / variant, write)
         mapped = _mapped(folder / "model.bin", file_state(folder / "model.bin"))
         weights = openvino.Tensor(np.frombuffer(mapped, np.uint8), shared_memory=True)
         model = self._core.read_model((folder / "model.xml").read_bytes(), weights)
         compiled = self._core.compile_model(model, "CPU", options)
         # The first call copies most weights into the kernels' layout. Without this, the file's
         # pages would stay in the process too.
-        self._stream(compiled)(smallest_batch(self._ladder(precision)[0]))
+        self._stream(compiled)(smallest_batch(self._ladder(variant)[0]))
         mapped.madvise(mmap.MADV_DONTNEED)
         return compiled
 

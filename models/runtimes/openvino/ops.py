@@ -33,13 +33,15 @@ class OpenVinoOps:
         self._is_bf16 = precision == "bf16"
 
     def _table(self, table: Array) -> Any:
-        """A constant to read parts of. OpenVINO would round those to bf16 anew in every call."""
+        """A large constant, rounded once. OpenVINO's own cast often rounds the wrong way."""
         if not self._is_bf16:
             return self.weight(table)
-        # OpenVINO's own cast of constants often rounds the wrong way.
         from ml_dtypes import bfloat16
 
-        return op.constant(table.astype(bfloat16).astype(np.float32), openvino.Type.bf16)
+        bits = table.astype(bfloat16, order="C").view(np.uint16)
+        tensor = openvino.Tensor(openvino.Type.bf16, bits.shape)
+        tensor.data.view(np.uint16)[...] = bits
+        return op.constant(tensor, shared_memory=True)
 
     def weight(self, value: Array) -> Any:
         return op.constant(np.ascontiguousarray(value), shared_memory=True)
@@ -48,7 +50,10 @@ class OpenVinoOps:
         return op.convert(op.gather(self._table(table), ids, scalar(0)), "f32")
 
     def linear(self, x: Any, weight: Array, bias: Array) -> Any:
-        return op.add(op.matmul(x, self.weight(weight), False, True), self.weight(bias))
+        matrix = self._table(weight)
+        # With the weights cast up instead, OpenVINO would keep them in fp32 too.
+        product = op.matmul(op.convert(x, matrix.get_element_type()), matrix, False, True)
+        return op.add(op.convert(product, "f32"), self.weight(bias))
 
     def layer_norm(self, x: Any, scale: Array, bias: Array, epsilon: float) -> Any:
         normal = op.mvn(x, ints(-1), True, epsilon, "inside_sqrt")
@@ -106,7 +111,7 @@ class OpenVinoOps:
         return op.add(mask, op.select(far, scalar(MASKED, np.float32), scalar(0, np.float32)))
 
     def by_distance(self, x: Any, table: Array) -> Any:
-        return self._skew(op.matmul(x, self._near(table[None]), False, True), self._length)
+        return self._skew(self.matmul(x, self._near(table[None]), True), self._length)
 
     def _near(self, table: Array) -> Any:
         """The middle 2L distances, along axis 2."""
