@@ -31,19 +31,20 @@ def plan(job: Classify, encoder: Encoder, limits: Limits) -> Plan:
         if job.tasks is None:
             raise InvalidJob("tasks: required, since this classifier has no labels of its own")
         heads, is_regression = job.tasks, False
-        rows, truncated = encoder.encode(job.text, heads, job.overflow, limits)
+        rows, truncated, order = encoder.encode(job.text, heads, job.overflow, limits)
     else:
         if job.tasks is not None:
             raise InvalidJob("tasks: this classifier has fixed labels, so leave tasks out")
         heads = {FIXED_HEAD: _fixed_head(encoder.saved)}
         is_regression = encoder.saved.problem_type == "regression"
         rows, truncated = encoder.encode(job.text, job.overflow, limits)
+        order = [(FIXED_HEAD, label) for label in encoder.saved.labels]
 
     def decode(by_row: Sequence[Sequence[float]]) -> dict[str, Any]:
-        logits = by_row[0] if len(by_row) == 1 else _largest(by_row, heads)
-        results, scores, start = {}, {}, 0
+        largest = by_row[0] if len(by_row) == 1 else _largest(by_row, len(order))
+        logits, results, scores = dict(zip(order, largest, strict=True)), {}, {}
         for name, head in heads.items():
-            own = logits[start : (start := start + len(head.labels))]
+            own = [logits[name, label] for label in head.labels]
             activated = own if is_regression else _activate(head, own)
             scores[name] = dict(zip(head.labels, activated, strict=True))
             results[name] = _decide(head, scores[name], own)
@@ -61,10 +62,9 @@ def _fixed_head(saved: Saved) -> Head:
     )
 
 
-def _largest(by_row: Sequence[Sequence[float]], heads: dict[str, Head]) -> list[float]:
-    """Each label's largest logit. The rows give all labels in order, for each piece of text."""
+def _largest(by_row: Sequence[Sequence[float]], labels: int) -> list[float]:
+    """Each label's largest logit. The rows give all labels for each piece of text."""
     logits = list(chain.from_iterable(by_row))
-    labels = sum(len(head.labels) for head in heads.values())
     return [max(logits[label::labels]) for label in range(labels)]
 
 

@@ -73,7 +73,7 @@ def example(
         others = [label for label in HEADS[name] if label != truth[name]]
         labels = [truth[name], *chance.sample(others, chance.randint(1, len(others)))]
         heads[name] = Head(labels=chance.sample(labels, len(labels)))
-    [row], _ = encoder.encode(text, heads, "error", Limits())
+    [row], *_ = encoder.encode(text, heads, "error", Limits())
     offered = [label for head in heads.values() for label in head.labels]
     return array("i", row.tokens), row.markers, offered, set(truth.values())
 

@@ -5,7 +5,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +18,10 @@ from models.rows import TOKEN_BYTES, Row, Tokens
 
 _CONTROL = ("P", "L", "SEP_STRUCT", "SEP_TEXT", "DESCRIPTION", "EXAMPLE", "OUTPUT")
 MOST_UNSPREAD = 128  # labels that stay in one row, as in gliner2, if they leave room for the text
-LABELS_PER_ROW = 15  # of a schema that is spread: accuracy falls fast as a row gets more
+LABELS_PER_ROW = 12  # of a schema that is spread: accuracy falls fast as a row gets more
+
+
+Label = tuple[str, str]  # with its head's name first
 
 
 class Schema(NamedTuple):
@@ -27,6 +29,7 @@ class Schema(NamedTuple):
 
     tokens: Tokens
     markers: tuple[int, ...]
+    labels: list[Label]  # of the markers
 
 
 class SchemaEncoder:
@@ -42,10 +45,10 @@ class SchemaEncoder:
 
     def encode(
         self, text: str, heads: Mapping[str, Head], overflow: Overflow, limits: Limits
-    ) -> tuple[list[Row], bool]:
-        """The job's rows, and whether anything was left unread.
+    ) -> tuple[list[Row], bool, list[Label]]:
+        """The job's rows, whether anything was left unread, and the order of its labels.
 
-        The markers of the rows, end to end, are every label in order, once for each piece of text.
+        The markers of the rows, end to end, are the labels in that order for each piece of text.
         """
         ended = text if text.endswith((".", "!", "?")) else text + "."
         tokens = read(self._tokens, ended, worth_reading(overflow, self.length, limits))
@@ -58,7 +61,8 @@ class SchemaEncoder:
             )
             for schema in schemas
         ]
-        return rows, overflow == "truncate" and count(tokens) > room
+        order = [label for schema in schemas for label in schema.labels]
+        return rows, overflow == "truncate" and count(tokens) > room, order
 
     def _tokens(self, text: str) -> Tokens:
         return self._runs.join(text.split())
@@ -107,17 +111,19 @@ class SchemaEncoder:
                     "description or prompt, or fewer examples"
                 )
 
+        # Dealt like cards: similar labels are often listed together, and blur in one row.
         labels, parts = list(head.labels), -(-len(head.labels) // LABELS_PER_ROW)
-        for start, end in pairwise(len(labels) * part // parts for part in range(parts + 1)):
-            yield from halve(labels[start:end])
+        for part in range(parts):
+            yield from halve(labels[part::parts])
 
     def _join(self, parts: list[Schema]) -> Schema:
-        tokens, markers = parts[0]
+        tokens, markers, labels = parts[0]
         for part in parts[1:]:
             start = count(tokens)
             tokens = tokens[:-TOKEN_BYTES] + self._control["SEP_STRUCT"] + part.tokens
             markers += tuple([start + marker for marker in part.markers])
-        return Schema(tokens, markers)
+            labels = labels + part.labels
+        return Schema(tokens, markers, labels)
 
     def _part(self, name: str, head: Head, labels: Collection[str], phrase: Tokenize) -> Schema:
         """Some labels of a head. One that is far too long is left unfinished."""
@@ -132,7 +138,8 @@ class SchemaEncoder:
         for label in labels:
             markers.append(len(tokens) // TOKEN_BYTES)
             tokens += marker + phrase(label)
-        return Schema(bytes(tokens + closing + closing + control["SEP_TEXT"]), tuple(markers))
+        tokens += closing + closing + control["SEP_TEXT"]
+        return Schema(bytes(tokens), tuple(markers), [(name, label) for label in labels])
 
     def _prompt(
         self, name: str, head: Head, labels: Collection[str], phrase: Tokenize

@@ -60,7 +60,7 @@ def classify_rows(text, tasks, overflow="chunk", length=512):
 @given(texts, st.dictionaries(names, heads(), min_size=1, max_size=3))
 def test_ids_and_markers_equal_the_collators(text, tasks):
     assume(not any(f"[{name}]" in json.dumps([text, tasks]) for name in "PCERL"))
-    [row], _ = classify_rows(text, tasks, length=10_000)
+    [row], *_ = classify_rows(text, tasks, length=10_000)
     assert (ids(row), list(row.markers)) == oracles.collated(TOY_CLASSIFIER, text, tasks)
 
 
@@ -112,7 +112,7 @@ def test_control_tokens_typed_into_a_schema_stay_text(typed):
             "prompt": word,
             "examples": [[word, word]],
         }
-        [row], _ = classify_rows(f"{word} x{word}", {word: head})
+        [row], *_ = classify_rows(f"{word} x{word}", {word: head})
         return [token for token in ids(row) if token in control]
 
     assert controls(typed) == controls("plain")
@@ -130,8 +130,8 @@ def test_windows_cover_the_text_and_overlap(length, size, share):
 
 def test_every_chunk_has_the_whole_schema():
     tasks = {"topic": ["billing", "login"]}
-    [short], _ = classify_rows("", tasks)
-    rows, truncated = classify_rows(filler(900), tasks)
+    [short], *_ = classify_rows("", tasks)
+    rows, truncated, _ = classify_rows(filler(900), tasks)
     assert len(rows) > 2
     assert not truncated
     assert all(
@@ -175,8 +175,8 @@ def test_a_large_schema_is_spread_over_rows_that_gliner2_could_have_made(sizes, 
         for number, (labels, described) in enumerate(sizes)
     }
     text = "card " * words
-    rows, truncated = classify_rows(text, tasks)
-    wanted = [(name, label) for name, labels in tasks.items() for label in labels]
+    rows, truncated, wanted = classify_rows(text, tasks)
+    assert sorted(wanted) == sorted((name, each) for name in tasks for each in tasks[name])
     pieces, rest = divmod(sum(len(row.markers) for row in rows), len(wanted))
     assert (rest, truncated, pieces > 1) == (0, False, words == 700)
     assert max(row.length for row in rows) <= 512
