@@ -130,7 +130,7 @@ def _refuse_other_formats(files: Files) -> None:
             "its weights are in pytorch_model.bin, which only PyTorch reads; load it with "
             "from_pretrained() and write safetensors with save_pretrained()"
         )
-    raise ModelUnavailable(f"it has no {_WEIGHTS}")
+    raise files.lacks(_WEIGHTS)
 
 
 def _architecture(files: Files, config: Config, is_gliner2: bool) -> tuple[Architecture, Config]:

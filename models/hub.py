@@ -43,6 +43,7 @@ def _cached(repo: str) -> Path:
 
 class HubFiles(Files):
     _checksums: dict[str, str | None]  # of every file that the commit has
+    _unlisted: Exception | None = None  # why those are known only from the cache
 
     def __init__(self, repo: str, revision: str, pin_path: Path) -> None:
         self._repo, self._pin_path, self._cached = repo, pin_path, _cached(repo)
@@ -51,9 +52,10 @@ class HubFiles(Files):
         if not self._checksums:
             try:
                 self._list(self._commit or revision)
-            except (ModelUnavailable, HubUnreachable):
+            except (ModelUnavailable, HubUnreachable) as error:
                 if not self._commit:
                     raise
+                self._unlisted = error
                 self._checksums = self._list_offline()
                 self._pin(None)
         super().__init__(self._cached / "snapshots" / self._commit)
@@ -64,9 +66,12 @@ class HubFiles(Files):
     def fetch(self, names: Iterable[str]) -> None:
         for name in names:
             if not self.has(name):
-                raise ModelUnavailable(f"it has no {name}")
+                raise self.lacks(name)
             if not self._is_sound(name):
                 self._download(name)
+
+    def lacks(self, what: str) -> Exception:
+        return self._unlisted or super().lacks(what)
 
     def _pin(self, checksums: dict[str, str | None] | None) -> None:
         with suppress(OSError):  # a read-only cache

@@ -36,7 +36,10 @@ class Files:
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that these are in the folder."""
         if missing := [name for name in names if not (self.folder / name).is_file()]:
-            raise ModelUnavailable(f"it has no {', '.join(missing)}")
+            raise self.lacks(", ".join(missing))
+
+    def lacks(self, what: str) -> Exception:
+        return ModelUnavailable(f"it has no {what}")
 
 
 def open_files(source: str, cache_dir: Path) -> Files:

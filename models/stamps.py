@@ -17,9 +17,9 @@ def stamp(source: str, cache_dir: Path) -> str:
         if folder := local_folder(source):
             files = sorted(file for pattern in _FILES for file in folder.glob(pattern))
             return key(*[(file.name, file_state(file)) for file in files])
-    except (ModelUnavailable, OSError):
+        commit = known_commit(*repo_and_revision(source), pin_path(source, cache_dir))
+    except (ModelUnavailable, OSError, ValueError):
         return "unreadable"
-    commit = known_commit(*repo_and_revision(source), pin_path(source, cache_dir))
     return commit or _cache_id(cache_dir)
 
 

@@ -22,21 +22,21 @@ _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False}
 
 
 def tokenizer_files(files: Files) -> list[str]:
+    """Also refuses, from the settings files alone, a class of tokenizer that is not implemented."""
+    _class_name(files.folder)
     if files.has(_WHOLE):
         return [_WHOLE]
     if files.has(_WORDS):
         return [_WORDS, *filter(files.has, _BESIDE_WORDS)]
-    raise ModelUnavailable(
-        f"it has no {_WHOLE} or {_WORDS}; write one with "
+    raise files.lacks(
+        f"{_WHOLE} or {_WORDS}; write one with "
         "AutoTokenizer.from_pretrained(...).save_pretrained(...)"
     )
 
 
 def read_pipeline(folder: Path, lowercase: bool = False) -> Pipeline:
     """With one more key, `has_types`: whether the model is given the template's type ids."""
-    config = read_optional(folder / _CONFIG)
-    require(config, {"auto_map": (None, [None, {}])}, _CONFIG)
-    kind = _class_name(config, read_optional(folder / "config.json"))
+    config, kind = read_optional(folder / _CONFIG), _class_name(folder)
     if (folder / _WHOLE).exists():
         pipeline: Pipeline = read_json(folder / _WHOLE)
         if not isinstance(pipeline.get("model"), dict) or "vocab" not in pipeline["model"]:
@@ -56,7 +56,9 @@ def read_pipeline(folder: Path, lowercase: bool = False) -> Pipeline:
     return pipeline | {"has_types": "token_type_ids" in config.get("model_input_names", usual)}
 
 
-def _class_name(config: Config, model: Config) -> str:
+def _class_name(folder: Path) -> str:
+    config, model = read_optional(folder / _CONFIG), read_optional(folder / "config.json")
+    require(config, {"auto_map": (None, [None, {}])}, _CONFIG)
     named = config.get("tokenizer_class") or model.get("tokenizer_class")
     model_type = str(model.get("model_type")).replace("-", "").replace("distilbert", "bert")
     if not named or model_type == "modernbert":  # transformers distrusts the name in those

@@ -53,13 +53,12 @@ class Vocabulary:
         return _pack([self.control_ids[token]])
 
     def encode(self, text: str) -> Tokens:
-        if len(text) > _SECTION:
-            return b"".join(map(self._encode, _sections(text)))
-        return self._encode(text)
-
-    def _encode(self, text: str) -> Tokens:
-        # The batch form computes no offsets, and lets other threads run meanwhile.
-        return _pack(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        if len(text) <= _SECTION:
+            return _pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        encode = self._tokenizer.encode_batch_fast  # this form lets other threads run meanwhile
+        return b"".join(
+            _pack(encode([section], add_special_tokens=False)[0].ids) for section in _sections(text)
+        )
 
     def template(self, texts: int) -> Template:
         """Read off a sample, whichever kind of post-processor the tokenizer has."""

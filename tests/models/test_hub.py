@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from bucketline.errors import ModelUnavailable
 from models.checkpoint import Checkpoint
 from models.sources import TOY_CLASSIFIER, HubUnreachable
+from models.stamps import stamp
 from tests.support.hub import REPO, Hub
 
 WEIGHTS = "model.safetensors"
@@ -75,6 +76,24 @@ def test_a_hub_that_is_down_is_unreachable_and_offline_mode_is_a_refusal(hub):
     hub.go_offline()
     with pytest.raises(ModelUnavailable, match="HF_HUB_OFFLINE"):
         hub.open()
+
+
+def test_half_of_another_tools_download_waits_for_the_hub(hub):
+    huggingface_hub.hf_hub_download(REPO, "config.json")
+    hub.fault = lambda method, path: 503
+    with pytest.raises(HubUnreachable):
+        hub.open()
+    hub.fault = lambda method, path: None
+    assert hub.open().digest == Checkpoint.open("toy").digest
+
+
+def test_a_models_stamp_follows_its_pin(hub, tmp_path):
+    cache = tmp_path / "cache"
+    assert stamp(REPO, cache) == stamp(REPO, cache) != stamp(REPO, tmp_path / "another cache")
+    first = hub.open().folder.name
+    hub.publish(TOY_CLASSIFIER, {"tokenizer_config.json": b"{}"})
+    huggingface_hub.snapshot_download(REPO)
+    assert (stamp(REPO, cache), stamp(REPO, tmp_path / "another cache")) == (first, hub.main)
 
 
 def test_a_model_stays_when_another_tool_updates_the_cache(hub):

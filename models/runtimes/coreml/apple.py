@@ -32,8 +32,9 @@ _BUFFERS: dict[tuple[Path, str | None, int], dict[str, Any]] = {}
 
 def compiled_folder(request: Request, package: Path) -> Path:
     """Where this macOS's compiled copy of a package is kept, with the verdicts on it."""
+    owner = request.source, request.max_tokens, package.parts[-2:]
     digest = content_digest(files_in(package))
-    return workspace(request.cache_dir / "coreml", digest, digest, platform.mac_ver()[0])
+    return workspace(request.cache_dir / "coreml", owner, digest, platform.mac_ver()[0])
 
 
 class Function:
