@@ -7,7 +7,6 @@ all backlogs, and other apps' tasks, to find everything else.
 
 import asyncio
 import hashlib
-import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -28,7 +27,6 @@ from worker.queue.store import Rules, Shown, Store
 # Redis cannot block until a list that is not empty gets another message, so that one is polled.
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
 _OFFERS_SECONDS = 0.5
-_STALE_SECONDS = 10  # a backlog this old is cleared of expired jobs
 _FOREIGN: Route = ("another app",)
 _ALL_ELSE: Route = ()
 
@@ -135,9 +133,10 @@ class Intake:
             shown = {each.fingerprint: self._look(each) async for each in in_slices(walk.shown)}
             self._shown[cursor] = shown
             await self._directory.ask_fleet({*shown.values()} - {_FOREIGN}, _OFFERS_SECONDS)
+        if handed_back or not self._length:
+            self._shown.clear()
         if not self._length and not handed_back:
             self._backlogs.clear()
-            self._shown.clear()
         for route in handed_back:
             self._backlogs.setdefault(route, self._context.now())
             self._next_look = 0
@@ -150,13 +149,10 @@ class Intake:
 
     def _look(self, shown: Shown) -> Route:
         """The route of a message that is still in the list."""
-        job = Job(b"", self.line, shown.size, 0)
-        read(job, shown.raw, self._context.settings, self._directory)
-        if self.line.is_shared and job.message.is_foreign(self._tasks):
-            return _FOREIGN
-        now, expires = self._context.now(), job.message.expires
-        is_stale = now - self._backlogs.get(job.route, now) > _STALE_SECONDS
-        return () if is_stale and expires and expires < time.time() else job.route
+        job = Job(b"", self.line, shown.size, self._context.now())
+        read(job, shown.raw, self._context.settings, self._directory, self._backlogs)
+        is_foreign = self.line.is_shared and job.message.is_foreign(self._tasks)
+        return _FOREIGN if is_foreign else job.route
 
     def _room(self, route: Route) -> int:
         since = self._backlogs.get(route, self._context.now())

@@ -91,7 +91,7 @@ class Lifecycle:
         self, line: Line, taken: Sequence[Taken], backlogs: Mapping[Route, float]
     ) -> set[Route]:
         """The steps that one claim's jobs take together. Returns the routes that it handed back."""
-        jobs = [await self._read(line, each) async for each in in_slices(taken)]
+        jobs = [await self._read(line, each, backlogs) async for each in in_slices(taken)]
         await self._directory.ask_fleet({job.route for job in jobs})
         stations, unwanted = self._place(jobs, backlogs)
         try:
@@ -115,17 +115,18 @@ class Lifecycle:
         job.task = asyncio.current_task()
         await self.live(job, station, verdict)
 
-    async def _read(self, line: Line, taken: Taken) -> Job:
+    async def _read(self, line: Line, taken: Taken, backlogs: Mapping[Route, float]) -> Job:
         job = Job(taken.tag, line, taken.size, self._context.now())
         self._outbox.hold(job)
         if taken.history:
             job.deaths, job.strikes, job.life = map(int, taken.history.split())
             metrics.REDELIVERIES.inc()
+        arguments = job, taken.raw, self._context.settings, self._directory, backlogs
         if self._trials.suspects(job):
             async with self._trials.watch(job):
-                read(job, taken.raw, self._context.settings, self._directory)
+                read(*arguments)
         else:
-            read(job, taken.raw, self._context.settings, self._directory)
+            read(*arguments)
         return job
 
     def _place(

@@ -1,17 +1,24 @@
 """From a message's bytes to what the node must know before it decides anything."""
 
 import time
+from collections.abc import Mapping
 
 from bucketline.errors import InferenceFailed, JobTooLarge
 from config.settings import Settings
 from tasks import KINDS
 from worker.celery.messages import Unreadable
+from worker.celery.revocation import reason_to_stop
 from worker.node.directory import Directory
 from worker.node.job import Job
 from worker.node.trials import MOST_STRIKES
+from worker.queue.offers import Route
+
+_STALE_SECONDS = 10  # in a backlog this old, a job does not wait its turn to expire
 
 
-def read(job: Job, raw: bytes, settings: Settings, directory: Directory) -> None:
+def read(
+    job: Job, raw: bytes, settings: Settings, directory: Directory, backlogs: Mapping[Route, float]
+) -> None:
     """Fill in the job's message, and then one of its route, its due time or its error."""
     message = job.message
     try:
@@ -22,7 +29,10 @@ def read(job: Job, raw: bytes, settings: Settings, directory: Directory) -> None
         if kind := KINDS.get(message.task):
             job.arguments = kind.job.parse(message.args, message.kwargs)
             job.arguments.check(settings)
-        job.route = directory.route(message.task, job.arguments)
+        route = directory.route(message.task, job.arguments)
+        if job.claimed - backlogs.get(route, job.claimed) > _STALE_SECONDS:
+            job.error = reason_to_stop(job, job.claimed)
+        job.route = () if job.error else route
     except JobTooLarge as error:
         # With no id there is nobody to tell, so the message is kept.
         job.error = error if message.id else Unreadable(str(error))
