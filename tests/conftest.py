@@ -3,9 +3,12 @@ import os
 import shutil
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 from celery import Celery
 from hypothesis import HealthCheck, settings
@@ -50,6 +53,27 @@ def bucketline(*arguments, url=None, env=None, stdin=None, cwd=ROOT):
         text=True,
         timeout=300,
     )
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def status(url, *flags):
+    return json.loads(bucketline("status", "--json", *flags, url=url).stdout)
+
+
+def get(port, path):
+    """A page of a node's metrics port, after its status if that is not 200."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"http://127.0.0.1:{port}{path}") as reply:
+            return reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return f"{error.code} {error.read().decode()}"
 
 
 @contextmanager

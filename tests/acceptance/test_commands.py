@@ -2,9 +2,8 @@
 
 import json
 import os
+import subprocess
 import sys
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import jsonschema
@@ -13,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.rig import until
-from tests.conftest import bucketline, hooked
+from tests.conftest import bucketline, get, hooked, is_gone, status
 from tests.support.jobs import classify, draw, expected_draw, rerank
 from worker.cli.private import free_port
 
@@ -24,6 +23,11 @@ def lines(*jobs):
 
 def printed(ended):
     return [json.loads(line) for line in ended.stdout.splitlines()]
+
+
+def processes_in(folder):
+    environments = (each.info["environ"] or {} for each in psutil.process_iter(["environ"]))
+    return any(each.get("TMPDIR") == str(folder) for each in environments)
 
 
 @pytest.mark.parametrize("path", [os.environ["PATH"], ""], ids=["redis-server if any", "fakeredis"])
@@ -38,12 +42,21 @@ def test_the_demo_answers_all_three_kinds_and_cleans_up(path, tmp_path):
     }
     assert ranked["results"][0]["index"] == 1
     assert drawn == expected_draw(draw(12)["kwargs"])
+    assert until(lambda: not processes_in(tmp_path), 20)
 
-    def left_over():
-        environments = (each.info["environ"] or {} for each in psutil.process_iter(["environ"]))
-        return any(each.get("TMPDIR") == str(tmp_path) for each in environments)
 
-    assert until(lambda: not left_over(), 20)
+def test_a_killed_run_leaves_nothing_behind(tmp_path):
+    command = [Path(sys.executable).with_name("bucketline"), "run", "-"]
+    env = os.environ | {"TMPDIR": str(tmp_path), "BUCKETLINE_RUNTIME": "openvino"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as run:
+        run.stdin.write(lines(*[classify(model="toy")] * 2000).encode())
+        run.stdin.flush()
+        assert b"SUCCESS" in run.stdout.readline()
+        children = psutil.Process(run.pid).children(recursive=True)
+        assert len(children) >= 3
+        run.kill()
+    assert until(lambda: all(map(is_gone, children)), 20)
+    assert not list(tmp_path.glob("tmp*"))
 
 
 def test_submit_reports_bad_lines_by_number_and_runs_the_rest(fleet, tmp_path):
@@ -148,14 +161,12 @@ def test_status_shows_the_fleet_and_flags_differences(redis, start):
     redis.push([draw()] * 3, "celery\x06\x169")
     redis.push([draw()] * 2, "unheard")
 
-    def status():
-        found = json.loads(
-            bucketline("status", "--json", "--queue", "unheard", url=redis.url).stdout
-        )
+    def settled():
+        found = status(redis.url, "--queue", "unheard")
         states = [model["state"] for node in found["nodes"] for model in node["models"]]
         return len(found["nodes"]) == 2 and states.count("ready") >= 2 and found
 
-    found = until(status)
+    found = until(settled)
     assert (found["queues"], found["leased"], found["dead_letters"]) == (
         {"bucketline": 0, "celery": 0, "unheard": 2},
         0,
@@ -226,29 +237,20 @@ def test_metrics_health_and_readiness_share_a_loopback_port(redis, start, tmp_pa
     )
     node = start(env=hooks, metrics_port=port, preload="rerank")
 
-    def get(path):
-        try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"http://127.0.0.1:{port}{path}"
-            ) as reply:
-                return reply.read().decode()
-        except urllib.error.HTTPError as error:
-            return f"{error.code} {error.read().decode()}"
-
     redis.run([draw(), draw(0.5)])
     listening = [
         each.laddr.ip
         for each in psutil.Process(node.process.pid).net_connections()
         if each.status == "LISTEN"
     ]
-    assert (listening, get("/health")) == (["127.0.0.1"], "ok\n")
-    assert until(lambda: get("/ready") == "503 not loaded: reranker default\n")
+    assert (listening, get(port, "/health")) == (["127.0.0.1"], "ok\n")
+    assert until(lambda: get(port, "/ready") == "503 not loaded: reranker default\n")
     hold.unlink()
-    until(lambda: get("/ready") == "ok\n")
+    until(lambda: get(port, "/ready") == "ok\n")
     [state] = redis.run([rerank()])
     samples = [
         sample
-        for family in text_string_to_metric_families(get("/metrics"))
+        for family in text_string_to_metric_families(get(port, "/metrics"))
         for sample in family.samples
     ]
 
@@ -272,4 +274,4 @@ def test_metrics_health_and_readiness_share_a_loopback_port(redis, start, tmp_pa
         total("encode_seconds_count"),
     ) == (3, 1, 1)
     redis.kill()
-    assert until(lambda: get("/ready") == "503 Redis does not answer\n")
+    assert until(lambda: get(port, "/ready") == "503 Redis does not answer\n")

@@ -5,21 +5,14 @@ import signal
 import time
 from datetime import UTC, datetime, timedelta
 
-import psutil
 import pytest
 from celery import chord
 
 from benchmarks.rig import message, until
-from tests.conftest import hooked, stock_celery
+from tests.conftest import get, hooked, is_gone, status, stock_celery
 from tests.support.jobs import draw, expected_draw, failure, rerank, succeeded
 from tests.support.messages import KWARGS, envelope
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from worker.cli.private import free_port
 
 
 def test_jobs_of_a_node_killed_mid_batch_return_to_the_front_of_their_lists(redis, start, faults):
@@ -193,3 +186,36 @@ def test_a_chord_counts_parts_once_and_survives_the_death_of_its_last_node(redis
     [sent] = redis.client.lrange("next", 0, -1)
     assert json.loads(sent)["headers"]["id"] == body.id
     assert redis.state(body.parent.results[2].id)["result"] == expected_draw(draw(2)["kwargs"])
+
+
+def test_jobs_due_tomorrow_wait_in_redis_untouched_by_the_nodes_fates(redis, start):
+    doomed = start(lease_seconds=1)
+    redis.run([draw()])
+    before = doomed.megabytes()
+    eta = {"eta": (datetime.now(UTC) + timedelta(days=1)).isoformat()}
+    redis.client.lpush("celery", *(envelope(f"later-{n}", headers=eta) for n in range(30_000)))
+    until(lambda: not redis.client.llen("celery") and not redis.leased())
+    assert doomed.megabytes() - before < 20
+    doomed.kill()
+    node = start(lease_seconds=1)
+    until(lambda: node.events("node.ready") and redis.client.zcard("bucketline:leases") == 1)
+    node.process.terminate()
+    assert node.process.wait(60) == 0
+    found = status(redis.url)
+    assert (found["scheduled"], found["leased"], found["queues"]["celery"]) == (30_000, 0, 0)
+    assert not redis.client.exists("bucketline:history")
+
+
+def test_a_node_whose_watcher_raises_exits(redis, start):
+    node = start(env=hooked(watcher="raises"))
+    assert node.process.wait(60) == 1
+    assert "the watcher broke" in node.events("node.failed")[0]["exception"]
+
+
+def test_a_node_whose_watcher_hangs_is_unhealthy_once_it_has_work(redis, start):
+    node = start(env=hooked(watcher="hangs"), metrics_port=(port := free_port()), lease_seconds=1)
+    until(lambda: node.events("node.ready") and get(port, "/ready") == "ok\n")
+    time.sleep(1)
+    assert get(port, "/health") == "ok\n"
+    redis.push([draw()])
+    assert until(lambda: get(port, "/health") == "503 no progress: the queue celery\n")

@@ -4,17 +4,19 @@ import json
 import subprocess
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 import redis as redis_library
 import trustme
+from celery import chord, group
 
+from benchmarks.proxy import Proxy
 from benchmarks.rig import Server, message, until
-from bucketline import Client
+from bucketline import Client, ResultTimeout
 from tests.conftest import bucketline, needs, stock_celery
-from tests.support.jobs import draw, expected_draw, rerank, succeeded
-from tests.support.messages import envelope
-from tests.support.proxy import Proxy
+from tests.support.jobs import draw, expected_draw, failure, rerank, succeeded
+from tests.support.messages import POSITIONAL, envelope
 from worker.cli.private import child, free_port
 
 DRAW = draw()["kwargs"]
@@ -228,3 +230,88 @@ def test_remote_control_tells_no_password(stack, start, tmp_path):
         ]
     assert replies[0]["broker"]["port"] == port
     assert "s3cret" not in json.dumps(replies) + node.log.read_text()
+
+
+@pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
+def test_chains_chords_and_maps_that_filled_redis_end(program, stack, start, tmp_path):
+    needs(program)
+    server = stack.enter_context(Server(tmp_path, program=program))
+    with stock_celery(server.url) as app:
+
+        def step(**changes):
+            return app.signature(draw()["task"], kwargs=DRAW | changes, immutable=True)
+
+        ends = [(step() | step()).delay() for _ in range(300)]
+        ends += [chord([step(), step()], step(), app=app).delay() for _ in range(10)]
+        ends += [(step() | group(step(), step(), app=app) | step()).delay() for _ in range(10)]
+        ends.append(app.send_task("celery.starmap", [{"task": draw()["task"]}, [POSITIONAL]]))
+        broken = (step(frame_index=0.5) | step()).delay()
+    server.client.config_set("maxmemory", 1)
+    start(url=server.url)
+    assert succeeded(server.states([each.id for each in ends]))
+    assert "frame_index" in failure(server.states([broken.id])[0])
+
+
+def test_a_node_and_clients_leave_a_primary_that_became_a_replica(redis, stack, start, tmp_path):
+    promoted = stack.enter_context(Server(tmp_path / "promoted"))
+    proxy = stack.enter_context(closing(Proxy(redis.port)))
+    node = start(url=proxy.url)
+    sender, waiter = (stack.enter_context(Client(proxy.url, timeout=60)) for _ in range(2))
+    sender.sample_prompt(**DRAW)
+    handle = waiter.submit.sample_prompt(**DRAW, queue="later")
+    with stock_celery(redis.url) as app:
+        until(app.control.inspect([node.name]).ping)
+
+    proxy.port = promoted.port
+    redis.client.replicaof("127.0.0.1", free_port())  # it hears nothing of the new primary
+    promoted.client.lpush("bucketline", redis.client.lindex("later", 0))
+    assert handle.result().model_dump() == expected_draw(DRAW)
+    assert sender.sample_prompt(**DRAW, idempotency_key="k").model_dump() == expected_draw(DRAW)
+    assert works_fully(proxy.url, node, promoted)
+    with stock_celery(promoted.url) as app:
+        assert until(app.control.inspect([node.name]).ping, 30)
+
+
+def test_a_distant_redis_gets_few_calls(redis, start, stack):
+    proxy = stack.enter_context(closing(Proxy(redis.port, delay=0.02)))
+    start(url=proxy.url)
+    redis.run([draw()])
+    redis.client.config_resetstat()
+    assert succeeded(redis.run(map(draw, range(5000))))
+    assert redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] < 150
+
+
+@pytest.mark.parametrize("loss", ["flushed", "expired"])
+def test_a_stream_sends_again_what_redis_lost(loss, redis, start):
+    with Client(redis.url, timeout=60) as client:
+        lost = []
+
+        def lose():
+            if not lost and loss == "flushed":
+                lost.append(redis.client.flushall())
+                start()
+            elif not lost:
+                start(result_ttl_seconds=1)
+                until(lambda: not redis.client.llen("bucketline") and not redis.leased())
+                lost.append(until(lambda: not redis.client.keys("celery-task-meta-*")))
+
+        ends = list(client.stream(map(draw, range(600)), on_wait=lose))
+    assert [each.json for each in ends] == [expected_draw(draw(n)["kwargs"]) for n in range(600)]
+
+
+def test_a_stream_sends_nothing_twice_while_it_waits(redis):
+    with Client(redis.url, timeout=3.5) as client, pytest.raises(ResultTimeout):
+        list(client.stream(map(draw, range(10))))
+    assert redis.client.llen("bucketline") == 10
+
+
+@pytest.mark.parametrize("priority", [0, 9], ids=["the copy is behind", "the copy overtakes"])
+def test_an_expired_copy_does_not_end_the_first_callers_job(priority, redis, start):
+    with Client(redis.url, timeout=60) as client:
+        submit = partial(client.submit.rerank, "refund", ["a", "b"], idempotency_key="k")
+        first = submit(priority=priority)
+        submit(expires=-1)
+        start()
+        assert len(first.result().results) == 2
+    until(lambda: not redis.leased() and not redis.client.keys("bucketline:schedule*"))
+    assert redis.state(first.id)["status"] == "SUCCESS"

@@ -54,3 +54,16 @@ def break_worker(episode):
         return draw(bank, job, seed)
 
     Bank.draw = deadly
+
+
+def break_watcher(how):
+    import asyncio
+
+    from worker.queue.store import Store
+
+    async def watch(store, key):
+        if how == "raises":
+            raise LookupError("the watcher broke")
+        await asyncio.Event().wait()
+
+    Store.watch = watch

@@ -44,7 +44,9 @@ class Inline(Threads):
 
 @cache
 def toy():
-    return load_runtime(Request.of(Settings(runtime="openvino"), "toy", "classifier")).loaded
+    settings = Settings(runtime="openvino")
+    model = settings.models("classifier")["toy"]
+    return load_runtime(Request.of(settings, model, "classifier")).loaded
 
 
 class Process:
@@ -70,8 +72,7 @@ class Process:
         self._free[stream] = max(self._free[stream], self._loop.time()) + seconds
         logits = [0.0 for lane in batch.lanes for row in lane for _ in row.markers]
         self.in_flight += 1
-        if self._source not in self._node.stalled:
-            self._loop.call_at(self._free[stream], self._answer, owner, logits, seconds)
+        self._loop.call_at(self._free[stream], self._answer, owner, logits, seconds)
 
     def _answer(self, owner, logits, seconds):
         self.in_flight -= 1
@@ -93,7 +94,7 @@ class Simulation:
         self.ended = {}  # job id to when
 
     def start(self, name=None, queues=("bucketline", "celery"), load_seconds=1, **given):
-        node = SimpleNamespace(load_seconds=load_seconds, loads=0, stalled=set())
+        node = SimpleNamespace(load_seconds=load_seconds, loads=0)
         node.errors, node.name = given.pop("errors", {}), name or f"node-{len(self.nodes)}"
         settings = Settings(**{"classifier": "toy", "prompt_bank": "toy", "threads": 2} | given)
         node.store = Store(settings, fakeredis.FakeAsyncRedis(server=self.server))

@@ -19,7 +19,7 @@ from config.settings import Settings, SettingsError, load_settings
 from worker.celery.canvas import route_task
 from worker.celery.courier import Writer
 from worker.celery.registration import register_tasks
-from worker.celery.steps import EngineStep
+from worker.celery.steps import EngineStep, PrimaryWatch
 
 
 class App(Celery):  # type: ignore[misc]
@@ -51,6 +51,7 @@ def create_app(settings: Settings) -> Any:
         worker_detect_quorum_queues=False,
     )
     app.steps["worker"].add(EngineStep)
+    app.steps["consumer"].add(PrimaryWatch)
     register_tasks(app, settings.redis_url.get_secret_value())
     return app
 

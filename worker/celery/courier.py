@@ -38,6 +38,10 @@ class Writer(redis.Redis):
             return self.eval(_ANY_COMMAND, 0, *args)
         return super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
 
+    def pipeline(self, transaction: Any = False, shard_hint: Any = None) -> Any:
+        """A full Redis refuses even reads inside MULTI, where Celery puts a chord's one read."""
+        return super().pipeline(transaction, shard_hint)
+
     def register_script(self, script: Any) -> Any:
         return super().register_script(PAST_MAXMEMORY + script)
 

@@ -41,6 +41,7 @@ class Message:
     eta: float | None = None
     expires: float | None = None
     time_limit: float | None = None
+    body_bytes: int = 0
     is_envelope: bool = False  # it is a message of some Celery app, if not one that we can read
 
     @property
@@ -63,7 +64,8 @@ class Message:
     def read(self, raw: bytes, limits: Limits) -> None:
         """Raises `Unreadable`, or `JobTooLarge` for a compressed body that grows past the limit."""
         envelope = self._read_envelope(raw)
-        body = _parse(_body(envelope, self.headers, limits), "the body")
+        packed = _body(envelope, self.headers, limits)
+        body, self.body_bytes = _parse(packed, "the body"), len(packed)
         if isinstance(body, dict):  # protocol 1 keeps everything in the body
             options = {key: value for key, value in body.items() if key not in ("args", "kwargs")}
             self._read_headers({"group": body.get("taskset")} | options | self.headers)

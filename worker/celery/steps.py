@@ -20,7 +20,7 @@ from celery.app.amqp import AMQP
 from celery.worker import state
 from redis import ResponseError
 
-from bucketline.address import Address
+from bucketline.address import NOT_PRIMARY, Address
 from bucketline.errors import BucketlineError
 from config.settings import SettingsError
 from models.runtimes import choose_runtime
@@ -29,6 +29,7 @@ from worker.celery.courier import Courier
 from worker.celery.events import Events
 from worker.node import metrics
 from worker.node.engine import Engine
+from worker.queue import keys
 from worker.queue.store import Store
 
 log = structlog.get_logger()
@@ -49,6 +50,33 @@ class IdleConsumer(kombu.Consumer):  # type: ignore[misc]
 
 class Messaging(AMQP):  # type: ignore[misc]
     Consumer = IdleConsumer
+
+
+class PrimaryWatch(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Remote control only listens, and so would stay on a primary that has become a replica."""
+
+    requires = ("celery.worker.consumer.connection:Connection",)
+    _timer: Any = None
+
+    def start(self, consumer: Any) -> None:
+        self._write(consumer)  # so that this connection is as old as the listening one
+        self._timer = consumer.timer.call_repeatedly(2, self._write, (consumer,))
+
+    def stop(self, consumer: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    shutdown = stop
+
+    def _write(self, consumer: Any) -> None:
+        try:
+            consumer.connection.default_channel.client.delete(keys.UNUSED)
+        except NOT_PRIMARY as error:
+            for pool in (consumer.app.pool, consumer.app.producer_pool):  # replies and events
+                pool.resize(pool.limit, reset=True)
+            raise ConnectionError(error) from None  # on which Celery connects again
+        except ResponseError:
+            """The engine names what Redis refuses."""
 
 
 class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]

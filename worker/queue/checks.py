@@ -13,7 +13,7 @@ from bucketline import wire
 from config.settings import Settings
 from worker.queue import keys
 from worker.queue.fleet import Fleet
-from worker.queue.outages import NO_CLUSTER, cause_of
+from worker.queue.outages import NO_CLUSTER, cause_of, is_refusal
 from worker.queue.store import Rules, Settlement, Store
 
 _NO_NODE = {
@@ -29,12 +29,14 @@ _NO_NODE = {
 async def examine(settings: Settings, more_queues: list[str]) -> tuple[list[str], list[str]]:
     """What Redis would refuse a node, and what puts jobs at risk."""
     async with settings.address.connect_async() as client:
-        with suppress(ResponseError):
-            await client.ping()  # where a node would wait, this raises
+        try:
+            await client.delete(keys.UNUSED)  # where a node would wait, this raises
+        except ResponseError as error:
+            if not is_refusal(error):
+                raise
         store, faults = Store(settings, client), []
         try:
             async with asyncio.timeout(30):
-                await client.eval(keys.PAST_MAXMEMORY, 0)
                 await rehearse(store)
                 await store.renew([], json.dumps(_NO_NODE).encode(), b"")
                 await store.leave()

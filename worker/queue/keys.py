@@ -17,12 +17,13 @@ SCHEDULE_OF = "bucketline:schedule:of:"
 SCHEDULED = "bucketline:schedule:messages"
 DEAD = "bucketline:dead"
 DEAD_WHY = "bucketline:dead:why"
+UNUSED = "bucketline:unused"  # deleting it is a write that changes nothing
 
 # A full Redis refuses a script's first write, unless it frees memory, and none after that. Nodes
 # must go on working then, or a queue that filled Redis would never drain. A replica's refusal is
 # returned as it is, because Redis 6 would word a raised one so that clients do not recognise it.
-PAST_MAXMEMORY = """
-local first_write = redis.pcall('DEL', 'bucketline:unused')
+PAST_MAXMEMORY = f"""
+local first_write = redis.pcall('DEL', '{UNUSED}')
 if type(first_write) == 'table' then return first_write end
 """
 

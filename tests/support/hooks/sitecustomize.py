@@ -16,6 +16,10 @@ if "tokens" in hooks and is_model_process:
     from tests.support import faults
 
     faults.break_model(**hooks["tokens"])
+if "watcher" in hooks and not is_model_process:
+    from tests.support import faults
+
+    faults.break_watcher(hooks["watcher"])
 if "poison" in hooks and not is_model_process:
     from tests.support import faults
 

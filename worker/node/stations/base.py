@@ -75,10 +75,15 @@ class Station(ABC):
         """Jobs may be larger than `room` took them for, so more than `capacity` is let in."""
         if not self.ready or self._held_before(job.line) >= 2 * self.capacity:
             return False
-        self.weigh(job, self.capacity / 4 if job.size >= HEAVY_BYTES else self.typical_weight)
+        self.weigh(job, self.likely_weight(job))
         return True
 
+    def likely_weight(self, job: Job) -> float:
+        return self.capacity / 4
+
     def weigh(self, job: Job, weight: float) -> None:
+        """A huge job counts as a modest one, or nothing would be let in beside it."""
+        weight = min(weight, self.capacity / 4)
         change = weight - self._weights.get(job, 0)
         self._weights[job] = weight
         self._held[job.line] = self._held.get(job.line, 0) + change

@@ -86,6 +86,7 @@ class ModelStation(Station):
         self._runs: dict[Run, None] = {}
         self._has_stale_rows = False
         self._batches = 0
+        self._tokens_a_byte = 0.25  # of a message's body
         self._isolated: dict[Job, int] = {}  # in flight at a fault; how often each was alone then
         self._isolation = asyncio.Lock()
         cores.models.append(self)
@@ -117,6 +118,9 @@ class ModelStation(Station):
 
     def reserve(self, job: Job) -> bool:
         return not self._isolated and super().reserve(job)
+
+    def likely_weight(self, job: Job) -> float:
+        return job.message.body_bytes * self._tokens_a_byte
 
     def release(self, job: Job) -> None:
         self._isolated.pop(job, None)
@@ -175,10 +179,9 @@ class ModelStation(Station):
         run.tokens = self._batcher.add(run, run.plan.rows, line)
         self._runs[run] = None
         self._pace.arrive(line, run.tokens, was_idle, self.context.now())
-        # A huge job counts as a modest one, or nothing would be let in beside it.
-        weight = min(run.tokens, self.capacity // 4)
-        self.weigh(run.job, weight)
-        self.typical_weight += (weight - self.typical_weight) / 4
+        self.weigh(run.job, run.tokens)
+        self.typical_weight += (min(run.tokens, self.capacity / 4) - self.typical_weight) / 4
+        self._tokens_a_byte += (run.tokens / run.job.message.body_bytes - self._tokens_a_byte) / 4
         self._cores.dispatch_soon()
 
     def _meta(self, run: Run) -> dict[str, Any]:
