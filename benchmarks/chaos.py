@@ -1,4 +1,4 @@
-"""Mixed jobs on three workers, with a random fault every few seconds. Exits with 1 on any harm.
+"""Mixed jobs on four workers, with a random fault every few seconds. Exits with 1 on any harm.
 
 python -m benchmarks.chaos [--jobs 100000] [--seed 0]
 """
@@ -17,36 +17,45 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import redis
+from celery import Celery, chain
 
 from benchmarks import workloads
 from benchmarks.rig import Job, Node, Server, message, until
 from bucketline.address import Address
 from bucketline.jobs import parse_line
-from bucketline.wire import RESULT_PREFIX
+from bucketline.wire import RESULT_PREFIX, queue_lists
 from models.sampler import Bank
+from worker.queue.fleet import Fleet
 
 LEASE = 3
 JOBS_PER_SECOND = 600
 
 
 class Chaos:
-    """The first node is paused and loses its models, but is never ended: its memory is watched."""
+    """The first node is paused and loses its models, but is never ended: its memory is watched.
+
+    The last has no model or bank that works.
+    """
 
     def __init__(self, server: Server, folder: Path, chance: random.Random) -> None:
         self.server, self.folder, self.chance = server, folder, chance
-        self.nodes = [self.new_node() for _ in range(3)]
+        self.nodes = [self.new_node(at) for at in range(4)]
         self.faults: Counter[str] = Counter()
         self.garbage: set[bytes] = set()
+        self.foreign: list[bytes] = []
+        self.chained: dict[str, Job] = {}  # both steps of each chain
         self.memory: list[float] = []
 
-    def new_node(self) -> Node:
-        return Node(
-            self.server.url, self.folder, classifier="toy", prompt_bank="toy", lease_seconds=LEASE
-        )
+    def new_node(self, at: int) -> Node:
+        absent = dict.fromkeys(("classifier", "reranker"), self.folder / "absent")
+        models = absent if at == 3 else {"classifier": "toy", "prompt_bank": "toy"}
+        return Node(self.server.url, self.folder, lease_seconds=LEASE, **models)
 
     def run(self, stop: threading.Event) -> None:
         faults = [self.kill_node, self.stop_node, self.pause_node, self.kill_model]
         faults += [self.kill_redis, self.drop_connections, self.push_garbage]
+        faults += [self.push_foreign, self.fill_with_chains]
         while not stop.wait(self.chance.uniform(1, 4)):
             self.memory.append(psutil.Process(self.nodes[0].process.pid).memory_info().rss / 2**20)
             fault = self.chance.choice(faults)
@@ -54,10 +63,10 @@ class Chaos:
             self.faults[fault.__name__] += 1
 
     def replace_node(self, how: int) -> None:
-        at = self.chance.randint(1, 2)
+        at = self.chance.randint(1, 3)
         self.nodes[at].process.send_signal(how)
         self.nodes[at].process.wait(60)
-        self.nodes[at] = self.new_node()
+        self.nodes[at] = self.new_node(at)
 
     def kill_node(self) -> None:
         self.replace_node(signal.SIGKILL)
@@ -87,6 +96,26 @@ class Chaos:
         self.garbage.add(junk := self.chance.randbytes(40))
         self.server.client.lpush("celery", junk)
 
+    def push_foreign(self) -> None:
+        job = {"task": "mail.send", "kwargs": {}}
+        theirs = [message(job, f"theirs-{len(self.foreign) + n}") for n in range(500)]
+        self.server.client.lpush("celery", *theirs)
+        self.foreign += theirs
+
+    def fill_with_chains(self) -> None:
+        with Celery(broker=self.server.url, set_as_current=False) as app:
+            for _ in range(200):
+                jobs = {f"chained-{len(self.chained) + n}": make_job(self.chance) for n in (0, 1)}
+                steps = [
+                    app.signature(job["task"], kwargs=job["kwargs"], task_id=each, immutable=True)
+                    for each, job in jobs.items()
+                ]
+                chain(*steps, app=app).delay()
+                self.chained |= jobs
+        self.server.client.config_set("maxmemory", 1)
+        time.sleep(self.chance.uniform(0.5, 2) * LEASE)
+        self.server.client.config_set("maxmemory", 0)
+
 
 def make_job(chance: random.Random) -> Job:
     roll = chance.random()
@@ -104,8 +133,10 @@ def produce(url: str, jobs: dict[str, Job], chance: random.Random) -> dict[str, 
     while len(first) < len(ids) and time.monotonic() < deadline:
         if fresh := ids[sent : sent + JOBS_PER_SECOND // 10]:
             again = [ids[chance.randrange(max(sent - 300, 0), sent + 1)]]
-            client.lpush("celery", *(message(jobs[each], each) for each in fresh + again))
-            sent, pending, deadline = sent + len(fresh), pending + fresh, time.monotonic() + 300
+            queue = chance.choice([*queue_lists("celery"), *queue_lists("bucketline")])
+            with suppress(redis.OutOfMemoryError):
+                client.lpush(queue, *(message(jobs[each], each) for each in fresh + again))
+                sent, pending, deadline = sent + len(fresh), pending + fresh, time.monotonic() + 300
         stored = client.mget([RESULT_PREFIX + each for each in pending])
         first |= {each: result for each, result in zip(pending, stored, strict=True) if result}
         pending = [each for each in pending if each not in first]
@@ -115,8 +146,15 @@ def produce(url: str, jobs: dict[str, Job], chance: random.Random) -> dict[str, 
 
 def harms(chaos: Chaos, jobs: dict[str, Job], first: dict[str, bytes]) -> dict[str, int]:
     client, bank = chaos.server.client, Bank.load("toy")
+    jobs, fleet = jobs | chaos.chained, Fleet(client)
+
+    def unfinished() -> int:
+        found = fleet.status()
+        queued = sum(found["queues"].values()) - len(chaos.foreign)
+        return int(queued + found["scheduled"] + found["leased"])
+
     with suppress(TimeoutError):
-        until(lambda: not chaos.server.leased() and not client.llen("celery"), 10 * LEASE)
+        until(lambda: not unfinished(), 10 * LEASE, 0.5)
     final = dict(zip(jobs, client.mget([RESULT_PREFIX + each for each in jobs]), strict=True))
     states = {each: json.loads(stored) for each, stored in final.items() if stored}
     draws = (each for each in states if jobs[each]["task"] == "tasks.sample_prompt")
@@ -128,7 +166,8 @@ def harms(chaos: Chaos, jobs: dict[str, Job], first: dict[str, bytes]) -> dict[s
     return {
         "lost": len(jobs) - len(states),
         "failed": sum(state["status"] != "SUCCESS" for state in states.values()),
-        "stuck": chaos.server.leased() + client.llen("celery"),
+        "stuck": unfinished(),
+        "foreign tasks moved": int(client.lrange("celery", 0, -1) != chaos.foreign[::-1]),
         "changed": sum(final[each] != stored for each, stored in first.items()),
         "wrong draws": sum(
             states[each]["result"] != bank.draw(parse_line(jobs[each]), 0) for each in draws

@@ -13,7 +13,8 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,12 @@ from celery import Celery, chord
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import workloads
+from benchmarks.proxy import Proxy
 from benchmarks.race import drain
 from benchmarks.rig import Job, Node, Server, message, until
 from benchmarks.workloads import WORKLOADS, classify, draw, prose, rerank
 from bucketline import Client
+from bucketline.wire import queue_lists
 from models.runtimes.openvino import FINE_LENGTHS
 from worker.cli.private import free_port
 
@@ -85,6 +88,85 @@ def fairness() -> None:
         show(f"{name[23:]}: beside a 1,000-document job", 1000 * statistics.median(beside), "ms")
 
 
+def live() -> None:
+    """A lone job of 10 documents on MiniLM, ten times a second, beside a backlog."""
+    backlogs = {
+        "8 passages a job": [rerank(chance, 8, 120) for _ in range(700)],
+        "eight 1,000-document jobs": [rerank(chance, 1000, 120) for _ in range(8)],
+    }
+    places = {"by priority": queue_lists("celery")[3], "by queue": "bucketline"}
+    small, port = [rerank(chance, 10, 25) for _ in range(60)], free_port()
+
+    def waits() -> list[float]:
+        return [(time.sleep(chance.uniform(0.1, 0.3)), drain(server, [job])[0])[1] for job in small]
+
+    def tokens_a_second(work: Any) -> tuple[float, Any]:
+        before, started = total(port, "real"), time.perf_counter()
+        result = work()
+        return (total(port, "real") - before) / (time.perf_counter() - started), result
+
+    for what, backlog in backlogs.items():
+        for how, key in places.items():
+            with fleet(reranker=workloads.MINILM, metrics_port=port) as (server, _):
+                server.run(backlogs["8 passages a job"][:60], key)
+                server.push(backlog, key)
+                time.sleep(2)
+                alone, _ = tokens_a_second(lambda: time.sleep(5))
+                together, beside = tokens_a_second(waits)
+                if not server.leased():
+                    sys.exit("the backlog ended too soon")
+            with fleet(reranker=workloads.MINILM) as (server, _):
+                rate(server, small)
+                idle = statistics.median(drain(server, [job])[0] for job in small)
+            p95 = statistics.quantiles(beside, n=20)[-1]
+            show(f"{what}, {how}: p95", 1000 * p95, f"ms, {p95 / idle:.1f}x {1000 * idle:.0f} ms")
+            show(
+                f"{what}, {how}: tokens a second", 100 * together / alone, "% of the backlog alone"
+            )
+
+
+def distance() -> None:
+    """Draws through a relay that makes each round trip 40 ms."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder)) as server,
+        closing(Proxy(server.port, delay=0.02)) as relay,
+        Node(relay.url, Path(folder), prompt_bank="toy"),
+    ):
+        server.run([draw(chance)])
+        show(
+            "draws, Redis 40 ms away", rate(server, [draw(chance) for _ in range(16_000)]), "jobs/s"
+        )
+
+
+def crowds() -> None:
+    """What must not slow a node or Redis: jobs that are not due, and another app's tasks."""
+    due = (datetime.now(UTC) + timedelta(days=1)).isoformat().encode()
+    changes = {
+        "jobs due tomorrow": (b'"expires":null', b'"eta":"%s"' % due),
+        "tasks of another app": (b"tasks.sample_prompt", b"mail.send"),
+    }
+    for what, change in changes.items():
+        with fleet() as (server, node):
+            server.run([draw(chance)])
+            server.client.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 10**6)
+            before, started = node.megabytes(), time.perf_counter()
+            for chunk in range(100):
+                raws = (message(draw(chance), f"{chunk}-{n}") for n in range(1000))
+                server.client.lpush("celery", *(raw.replace(*change) for raw in raws))
+            server.run([draw(chance)])
+            show(f"100,000 {what}: to a draw behind them", time.perf_counter() - started, "s")
+            show("  the node grew", node.megabytes() - before, "MB")
+            show(
+                "  draws behind them", rate(server, [draw(chance) for _ in range(16_000)]), "jobs/s"
+            )
+            node.process.terminate()
+            node.process.wait()
+            slow = server.client.slowlog_get(10**6)
+            scripts = [each["duration"] for each in slow if each["command"].startswith(b"EVAL")]
+            show("  the longest script", max(scripts, default=1000) / 1000, "ms")
+
+
 def two_models() -> None:
     kinds = [
         [rerank(chance, 12, 25) for _ in range(1500)],
@@ -114,16 +196,17 @@ def scale() -> None:
                 show(f"{name}: slots with real tokens", fill(port), "%")
 
 
-def fill(port: int) -> float:
+def total(port: int, kind: str) -> float:
+    """A node's real or padded tokens so far."""
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
         families = {
             each.name: each for each in text_string_to_metric_families(reply.read().decode())
         }
-    real, padded = (
-        sum(sample.value for sample in families[f"bucketline_{name}_tokens"].samples)
-        for name in ("real", "padded")
-    )
-    return 100 * real / padded
+    return sum(sample.value for sample in families[f"bucketline_{kind}_tokens"].samples)
+
+
+def fill(port: int) -> float:
+    return 100 * total(port, "real") / total(port, "padded")
 
 
 def large() -> None:
@@ -280,18 +363,13 @@ def redis_share() -> None:
 
 def recovery() -> None:
     with fleet() as (server, node):
-        server.client.lpush(
-            "celery",
-            message(draw(chance), "held").replace(b'"expires":null', b'"eta":"2999-01-01"'),
-        )
-        until(server.leased)
+        server.push([rerank(chance, 1000, 2000, "chunk")])
+        until(lambda: node.events("model.ready")[1:] and server.leased())
+        node.kill()
+        started = time.perf_counter()
         with Node(server.url, node.log.parent, "-Q", "other"):
-            node.kill()
-            started = time.perf_counter()
             until(lambda: server.client.llen("celery"))
-            show(
-                "SIGKILL to jobs back in the queue, 30 s lease", time.perf_counter() - started, "s"
-            )
+        show("SIGKILL to jobs back in the queue, 30 s lease", time.perf_counter() - started, "s")
 
 
 SECTIONS = {
@@ -299,6 +377,9 @@ SECTIONS = {
     for each in (
         start_up,
         fairness,
+        live,
+        distance,
+        crowds,
         two_models,
         scale,
         large,

@@ -8,7 +8,7 @@ from celery.backends.redis import RedisBackend
 from redis import ResponseError
 
 from worker.queue import keys
-from worker.queue.store import Settlement
+from worker.queue.store import Settlement, settle_arguments
 
 
 class Backend(RedisBackend):  # type: ignore[misc]
@@ -48,5 +48,5 @@ class Backend(RedisBackend):  # type: ignore[misc]
             self.client.set(key, value, ex=self.expires)
             return
         result = Settlement(b"", key.removeprefix(self.task_keyprefix).decode(), value)
-        for _, cause in self._settle((), ["", self.expires, *result.arguments()]):
+        for _, cause in self._settle((), ["", self.expires, *settle_arguments([result])]):
             raise ResponseError(cause.decode(errors="replace"))

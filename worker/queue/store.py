@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+
 from bucketline.address import SOCKET_SECONDS
 from bucketline.errors import BucketlineError
 from config.settings import Settings
@@ -51,8 +53,11 @@ class Settlement(NamedTuple):
     dead_letter: bytes = b""
     sends: Sequence[tuple[str, bytes]] = ()  # each a list and a message
 
-    def arguments(self) -> tuple[Any, ...]:
-        return (*self[:4], len(self.sends), *itertools.chain(*self.sends))
+
+def settle_arguments(settlements: Sequence[Settlement]) -> list[bytes]:
+    """redis-py takes far longer over many arguments than over one that is JSON."""
+    facts = [(each.tag, each.id, each.dead_letter, each.sends) for each in settlements]
+    return [to_json(facts), *[each.result for each in settlements]]
 
 
 class Renewal(NamedTuple):
@@ -98,10 +103,8 @@ class Store:
 
     async def admit(self, jobs: Sequence[tuple[bytes, str, float | None]]) -> dict[int, str]:
         """Takes each job's tag, id and later due time. By position, why some do not start."""
-        fields = [
-            part for tag, job_id, due in jobs for part in (tag, job_id, _ms(due) if due else "")
-        ]
-        replies = await self._call("admit", [_ms(time.time() + _COPY_WAITS_SECONDS), *fields])
+        facts = to_json([(tag, job_id, str(_ms(due)) if due else "") for tag, job_id, due in jobs])
+        replies = await self._call("admit", [_ms(time.time() + _COPY_WAITS_SECONDS), facts])
         verdicts = {position: verdict.decode() for position, verdict in replies}
         self._tags -= {jobs[at][0] for at, verdict in verdicts.items() if verdict == "SCHEDULED"}
         return verdicts
@@ -113,8 +116,8 @@ class Store:
 
     async def settle(self, settlements: Sequence[Settlement]) -> dict[int, str]:
         """By position, why Redis refused some. Those stay leased."""
-        fields = [part for each in settlements for part in each.arguments()]
-        replies = await self._call("settle", [self._settings.result_ttl_seconds, *fields])
+        ttl = self._settings.result_ttl_seconds
+        replies = await self._call("settle", [ttl, *settle_arguments(settlements)])
         refused = {position: cause.decode(errors="replace") for position, cause in replies}
         self._tags -= {each.tag for at, each in enumerate(settlements) if at not in refused}
         return refused

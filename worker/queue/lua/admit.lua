@@ -1,5 +1,5 @@
--- Decide which claimed jobs start now. ARGV: node, when a waiting copy is looked at again, then for
--- each job its tag, its id, and when it is due or ''.
+-- Decide which claimed jobs start now. ARGV: node, when a waiting copy is looked at again, and as
+-- JSON each job's tag, its id, and when it is due or ''.
 -- Returns a position and a verdict for each that does not start: SUCCESS or REVOKED if that is
 -- stored under its id, or SCHEDULED if it is not due, or another copy of it is being computed.
 
@@ -30,8 +30,8 @@ local function judge(tag, id, due)
   return 'SCHEDULED'
 end
 
-for i = 3, #ARGV, 3 do
-  local verdict = judge(ARGV[i], ARGV[i + 1], ARGV[i + 2])
-  if verdict then verdicts[#verdicts + 1] = {i / 3 - 1, verdict} end
+for i, job in ipairs(cjson.decode(ARGV[3])) do
+  local verdict = judge(job[1], job[2], job[3])
+  if verdict then verdicts[#verdicts + 1] = {i - 1, verdict} end
 end
 return verdicts

@@ -1,6 +1,6 @@
--- Store results, send what follows them, and end leases. ARGV: node, the results' time to live, then
--- for each job its tag, id, result and dead letter's JSON, any of which may be empty, and a number of
--- messages to send, with a list and the bytes for each.
+-- Store results, send what follows them, and end leases. ARGV: node, the results' time to live, as
+-- JSON each job's tag, id, dead letter's note, and lists with a message to send to each, and then
+-- each job's result. Any but the id may be empty.
 -- Returns the position and the error of each job that Redis refused, which stays leased.
 
 local node, held, ttl = ARGV[1], HELD .. ARGV[1], ARGV[2]
@@ -15,18 +15,18 @@ local function wake(id)
   end
 end
 
-local function settle(i, sends)
-  local tag, id, result, why = ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 3]
+local function settle(job, result)
+  local tag, id, why, sends = job[1], job[2], job[3], job[4]
   local key = RESULT .. id
   if result ~= '' and status(redis.call('MGET', key)[1]) ~= 'SUCCESS' then
     redis.call('SET', key, result, 'EX', ttl)
     redis.pcall('PUBLISH', key, result) -- an ACL without channels must not stop the ack
     if tag == '' and status(result) == 'REVOKED' then wake(id) end
-  elseif result ~= '' and sends > 0 then
+  elseif result ~= '' and #sends > 0 then
     -- The messages carry another answer than the stored one. The next delivery sends that.
     return hand_back(node, {tag})
   end
-  for at = i + 5, i + 4 + 2 * sends, 2 do push('LPUSH', ARGV[at], ARGV[at + 1]) end
+  for _, send in ipairs(sends) do push('LPUSH', send[1], send[2]) end
   if tag == '' then return end
   local message = (troubled or why ~= '') and redis.call('HGET', held, tag)
   if message and troubled then redis.call('HDEL', HISTORY, redis.sha1hex(message)) end
@@ -39,11 +39,9 @@ local function settle(i, sends)
   redis.call('HDEL', held, tag)
 end
 
-local refused, i, position = {}, 3, 0
-while i <= #ARGV do
-  local sends = tonumber(ARGV[i + 4])
-  local ok, why = pcall(settle, i, sends)
-  if not ok then refused[#refused + 1] = {position, failed(why) and why.err or tostring(why)} end
-  i, position = i + 5 + 2 * sends, position + 1
+local refused = {}
+for i, job in ipairs(cjson.decode(ARGV[3])) do
+  local ok, why = pcall(settle, job, ARGV[3 + i])
+  if not ok then refused[#refused + 1] = {i - 1, failed(why) and why.err or tostring(why)} end
 end
 return refused
