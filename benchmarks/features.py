@@ -3,6 +3,7 @@
 python -m benchmarks.features [SECTION ...]
 """
 
+import itertools
 import json
 import os
 import random
@@ -12,12 +13,14 @@ import sys
 import tempfile
 import time
 import urllib.request
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from celery import Celery, chord
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -27,7 +30,7 @@ from benchmarks.race import drain
 from benchmarks.rig import Job, Node, Server, message, until
 from benchmarks.workloads import WORKLOADS, classify, draw, prose, rerank
 from bucketline import Client
-from bucketline.wire import queue_lists
+from bucketline.wire import RESULT_PREFIX, queue_lists
 from models.runtimes.openvino import FINE_LENGTHS
 from worker.cli.private import free_port
 
@@ -89,40 +92,46 @@ def fairness() -> None:
 
 
 def live() -> None:
-    """A lone job of 10 documents on MiniLM, ten times a second, beside a backlog."""
+    """Lone jobs of 10 documents on MiniLM, five a second, beside a backlog."""
     backlogs = {
-        "8 passages a job": [rerank(chance, 8, 120) for _ in range(700)],
-        "eight 1,000-document jobs": [rerank(chance, 1000, 120) for _ in range(8)],
+        "8 passages a job": [rerank(chance, 8, 120) for _ in range(2000)],
+        "1,000 passages a job": [rerank(chance, 1000, 120) for _ in range(16)],
     }
     places = {"by priority": queue_lists("celery")[3], "by queue": "bucketline"}
-    small, port = [rerank(chance, 10, 25) for _ in range(60)], free_port()
+    small, warm_up = [rerank(chance, 10, 25) for _ in range(10)], backlogs["8 passages a job"][:60]
+    for (what, backlog), (how, key) in itertools.product(backlogs.items(), places.items()):
+        with fleet(reranker=workloads.MINILM, metrics_port=(port := free_port())) as (server, _):
+            server.run(warm_up, key)
+            idle = [statistics.median(lone(server, job) for _ in range(5)) for job in small]
+            server.push(backlog, key)
+            time.sleep(10)  # until the node no longer expects live jobs
+            counts, times = [total(port, "real")], [time.perf_counter()]
+            beside = []
+            for sleep, rounds in ((8, 0), (0, 8), (10, 0), (8, 0)):
+                time.sleep(sleep)
+                for job, alone in list(zip(small, idle, strict=True)) * rounds:
+                    time.sleep(chance.uniform(0.1, 0.2))
+                    beside.append(lone(server, job) / alone)
+                counts.append(total(port, "real"))
+                times.append(time.perf_counter())
+            if not server.leased():
+                sys.exit("the backlog ended too soon")
+        before, together, _, after = np.diff(counts) / np.diff(times)
+        p95, typical = statistics.quantiles(beside, n=20)[-1], 1000 * statistics.median(idle)
+        show(f"{what}, {how}: p95", p95, f"times its idle time of {typical:.0f} ms")
+        show("  tokens a second", 200 * together / (before + after), "% of the backlog's alone")
 
-    def waits() -> list[float]:
-        return [(time.sleep(chance.uniform(0.1, 0.3)), drain(server, [job])[0])[1] for job in small]
 
-    def tokens_a_second(work: Any) -> tuple[float, Any]:
-        before, started = total(port, "real"), time.perf_counter()
-        result = work()
-        return (total(port, "real") - before) / (time.perf_counter() - started), result
-
-    for what, backlog in backlogs.items():
-        for how, key in places.items():
-            with fleet(reranker=workloads.MINILM, metrics_port=port) as (server, _):
-                server.run(backlogs["8 passages a job"][:60], key)
-                server.push(backlog, key)
-                time.sleep(2)
-                alone, _ = tokens_a_second(lambda: time.sleep(5))
-                together, beside = tokens_a_second(waits)
-                if not server.leased():
-                    sys.exit("the backlog ended too soon")
-            with fleet(reranker=workloads.MINILM) as (server, _):
-                rate(server, small)
-                idle = statistics.median(drain(server, [job])[0] for job in small)
-            p95 = statistics.quantiles(beside, n=20)[-1]
-            show(f"{what}, {how}: p95", 1000 * p95, f"ms, {p95 / idle:.1f}x {1000 * idle:.0f} ms")
-            show(
-                f"{what}, {how}: tokens a second", 100 * together / alone, "% of the backlog alone"
-            )
+def lone(server: Server, job: Job) -> float:
+    """Seconds to a job's result. Polling for it would take a share of the cores."""
+    job_id = str(uuid.uuid4())
+    with server.client.pubsub() as results:
+        results.subscribe(RESULT_PREFIX + job_id)
+        results.get_message(timeout=60)
+        raw, started = message(job, job_id), time.perf_counter()
+        server.client.lpush("celery", raw)
+        results.get_message(timeout=600)
+        return time.perf_counter() - started
 
 
 def distance() -> None:

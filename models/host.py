@@ -25,6 +25,7 @@ from models.runtimes.base import Runtime, Stream
 from models.sources import HubUnreachable
 
 _WARM_UP_SECONDS = 0.4
+_NICENESS = 5  # the worker's short turns should not wait behind the model's long ones
 
 
 def exit_with_parent(lifeline: int) -> None:
@@ -83,6 +84,7 @@ def _failure(error: Exception) -> LoadFailure:
 def main() -> None:
     lifeline, *descriptors = map(int, sys.argv[1:])
     exit_with_parent(lifeline)
+    os.nice(_NICENESS)
     # A service manager may signal every process. The worker needs this one while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connections: list[Connection] = list(map(Connection, descriptors))

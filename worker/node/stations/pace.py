@@ -10,8 +10,9 @@ HELD_SECONDS = 2
 _FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 2560, 4096, 65_536
 _QUICK_SECONDS = 0.03
 _MEMORY = 0.95
-_LIVE_SECONDS = 30  # how long after its last lone job a line counts as live
-_SHORTEST_BATCH_SECONDS = 0.012  # with shorter batches, the calls would cost the backlog too much
+_ABOUT = 1.25  # rows and buckets seldom add up to just the size that was asked for
+_LIVE_SECONDS = 10  # how long after its last lone job a line counts as live
+_SHORTEST_BATCH_SECONDS = 0.008  # with shorter batches, the calls would cost the backlog too much
 
 
 class Pace:
@@ -42,11 +43,16 @@ class Pace:
         )
 
     def share(self, line: Line, waiting: int, now: float) -> float:
-        """The tokens for the next stream. A live job should wait no longer than it runs."""
+        """The tokens for the next stream.
+
+        A live job should wait less long than it runs, so one stream keeps to short batches.
+        """
+        even = self._even_share(waiting, now)
         if live := self.live_tokens(line, now):
-            most = max(live, self._rate * _SHORTEST_BATCH_SECONDS)
-            return min(self._even_share(waiting, now), most)
-        return self._even_share(waiting, now)
+            short = max(live / 2, self._rate * _SHORTEST_BATCH_SECONDS)
+            if all(tokens > _ABOUT * short for _, tokens in self._under_way.values()):
+                return min(even, short)
+        return even
 
     def _even_share(self, waiting: int, now: float) -> float:
         """So that all streams end their work together."""
