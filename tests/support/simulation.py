@@ -6,7 +6,7 @@ import json
 import selectors
 import time
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import fakeredis
@@ -91,6 +91,7 @@ class Simulation:
         self.redis = fakeredis.FakeRedis(server=self.server)
         self.nodes, self._numbers = [], itertools.count()
         self.started = {}  # job id to its node's name, in order
+        self.starts = 0
         self.ended = {}  # job id to when
 
     def start(self, name=None, queues=("bucketline", "celery"), load_seconds=1, **given):
@@ -101,7 +102,7 @@ class Simulation:
         node.store.watch = self._watch
         app = SimpleNamespace(tasks={})
         events = Events(app, node.name, lambda: False)
-        events.started = lambda job: self.started.setdefault(job.message.id, node.name)
+        events.started = partial(self._on_start, node.name)
         events.finished = lambda job, outcome, now: self.ended.setdefault(job.message.id, now)
         node.engine = Engine(
             node.name,
@@ -142,6 +143,10 @@ class Simulation:
         sent, [job_id] = time.monotonic(), self.push([job], **where)
         await self.results([job_id])
         return self.ended[job_id] - sent
+
+    def _on_start(self, name, job):
+        self.starts += 1
+        self.started.setdefault(job.message.id, name)
 
     async def _watch(self, key):
         for _ in range(200):

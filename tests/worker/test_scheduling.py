@@ -191,6 +191,7 @@ def test_live_jobs_pass_a_backlog(bulk, live, most, words, monkeypatch):
             await asyncio.sleep(0.3)
             assert await fleet.seconds(job, **live) <= most * idle
         assert 0 < len(fleet.ended.keys() & backlog) < len(backlog)
+        assert fleet.starts == len(fleet.started)  # no job was sent back
 
     simulate(story, monkeypatch)
 

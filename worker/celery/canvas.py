@@ -23,6 +23,7 @@ from worker.queue.outages import Outages
 from worker.queue.store import Settlement
 
 current_job: ContextVar[Job | None] = ContextVar("current_job", default=None)
+_about_to_run: ContextVar[Job | None] = ContextVar("about_to_run", default=None)
 
 
 def route_task(name: str, *_: Any, **__: Any) -> dict[str, str] | None:
@@ -39,7 +40,7 @@ class Canvas:
         self._app, self._hostname, self._outlast = app, hostname, outages.outlast_blocking
         self.tasks = frozenset(app.tasks)
         for name in self.tasks - KINDS.keys():
-            app.tasks[name].run = _ending_once(app.tasks[name])
+            app.tasks[name].run = _ending_once(app.tasks[name].run)
 
     def settlement(self, job: Job, outcome: Outcome) -> Settlement | None:
         """A result with the messages that follow it, for one atomic step. None needs `follow`."""
@@ -94,6 +95,7 @@ class Canvas:
         }
         request = self._request(message) | {"delivery_info": delivery}
         task = self._app.tasks[message.task]
+        _about_to_run.set(job)
         with _working_on(job):
             info = trace_task(task, message.id, args, kwargs, request, app=self._app).info
         return "SUCCESS" if info is None else str(info.state)
@@ -137,17 +139,17 @@ def _working_on(job: Job) -> Iterator[None]:
         current_job.reset(token)
 
 
-def _ending_once(task: Any) -> Callable[..., Any]:
+def _ending_once(run: Callable[..., Any]) -> Callable[..., Any]:
     """A thread cannot be stopped. If its job has ended meanwhile, Celery must not end it again."""
-    run = task.run
 
     @wraps(run)
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        job = _about_to_run.get()
+        _about_to_run.set(None)  # a task that this one calls is part of it
         try:
             return run(*args, **kwargs)
         finally:
-            job = current_job.get()
-            if job and task.request.id == job.message.id and not job.take_ending():
+            if job and not job.take_ending():
                 raise Ignore
 
     return guarded

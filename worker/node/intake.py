@@ -26,6 +26,7 @@ from worker.queue.store import Rules, Shown, Store
 
 # Redis cannot block until a list that is not empty gets another message, so that one is polled.
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
+_CURSOR_BYTES_A_SECOND = 30e6  # about a tenth of Redis's time, where a huge message is a cursor
 _OFFERS_SECONDS = 0.5
 _FOREIGN: Route = ("another app",)
 _ALL_ELSE: Route = ()
@@ -52,6 +53,7 @@ class Intake:
         self._shown: dict[Route, dict[bytes, Route]] = {}  # by cursor, the routes of what it showed
         self._wake = asyncio.Event()
         self._poll, self._next_look = _SHORTEST_POLL, 0.0
+        self._least_poll = 0.0
         self._steps = 0
         self._stopped = False
 
@@ -115,7 +117,7 @@ class Intake:
             backlogs = tuple(sorted(self._backlogs))
             if await self._walk(_ALL_ELSE, (backlogs, "all else"), rules):
                 self._poll = min(2 * self._poll, _LONGEST_POLL)
-                self._next_look = self._context.now() + self._poll
+                self._next_look = self._context.now() + max(self._poll, self._least_poll)
             else:
                 more = True
         return more
@@ -124,6 +126,7 @@ class Intake:
         """Returns whether the cursor has passed every message that is in the list."""
         walk = await self._store.claim(self.line.key, _cursor_name(self._tasks, purpose), rules)
         self._length, handed_back = walk.length, set()
+        self._least_poll = walk.cursor_bytes / _CURSOR_BYTES_A_SECOND
         if walk.taken:
             self.resting.clear()
             handed_back = await self._lifecycle.receive(self.line, walk.taken, self._backlogs)
@@ -187,11 +190,9 @@ class Intake:
 
     def _unread(self, task: str, backlogged: set[str]) -> str | int:
         """A header shows the task but not the model. Where that could matter, the node looks."""
-        return (
-            "show"
-            if task in backlogged
-            else self._directory.room_for_any(task, self.line) or "show"
-        )
+        if task in backlogged:
+            return "show"
+        return self._directory.room_for_any(task, self.line) or "show"
 
     def _tasks_of_backlogs(self, but: Route = ()) -> set[str]:
         routes = (route for route in self._backlogs if route != but)

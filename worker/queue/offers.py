@@ -38,16 +38,13 @@ class Offers:
     async def refresh(self, if_older: float = 0) -> None:
         if (now := self._loop.time()) - self._asked < if_older:
             return
-        reports = await self._store.reports(self._wait)
+        present, departed = await self._store.reports(self._wait)
         last_start: dict[str, float] = {}
-        for report in (*reports, self._myself):
+        for report in (*present, *departed, self._myself):
             name = report["name"]
             last_start[name] = max(last_start.get(name, 0), report.get("started", 0))
-        self._nodes = [
-            (report["queues"], offered(report))
-            for report in reports
-            if report.get("time", float("inf")) >= last_start[report["name"]]
-        ]
+        awaited = [each for each in departed if each.get("time", 0) >= last_start[each["name"]]]
+        self._nodes = [(report["queues"], offered(report)) for report in present + awaited]
         self._asked = now
 
     def may_include(self, queue: str, route: Route) -> bool:

@@ -42,6 +42,7 @@ class Shown(NamedTuple):
 class Walk(NamedTuple):
     length: int  # of the list, afterwards
     ended: bool  # the cursor has passed every message
+    cursor_bytes: int  # each is a copy of a message, and every walk reads them
     taken: list[Taken]
     shown: list[Shown]
 
@@ -93,13 +94,15 @@ class Store:
         sizes = CLAIM_BYTES, self._settings.max_message_bytes
         arguments = [self._lease_ms, f"{number:012}", *sizes, cursor]
         try:
-            length, ended, taken, shown = await self._call(
+            length, ended, cursor_bytes, taken, shown = await self._call(
                 "claim", [*arguments, *itertools.chain(*rules.items())], [key]
             )
         finally:
             self._under_way.remove(number)
         self._tags.update(taken[::4])
-        return Walk(length, bool(ended), _grouped(taken, Taken), _grouped(shown, Shown))
+        return Walk(
+            length, bool(ended), cursor_bytes, _grouped(taken, Taken), _grouped(shown, Shown)
+        )
 
     async def admit(self, jobs: Sequence[tuple[bytes, str, float | None]]) -> dict[int, str]:
         """Takes each job's tag, id and later due time. By position, why some do not start."""
@@ -147,9 +150,10 @@ class Store:
         )
         return Renewal(bool(was_unknown), recovered, lengths)
 
-    async def reports(self, seconds: float) -> list[dict[str, Any]]:
-        """The other nodes' reports, with those of nodes that left within so many seconds."""
-        return list(map(json.loads, await self._call("reports", [_ms(seconds)])))
+    async def reports(self, seconds: float) -> tuple[list[Any], list[Any]]:
+        """The other nodes' reports, and those of nodes that left within so many seconds."""
+        present, departed = await self._call("reports", [_ms(seconds)])
+        return list(map(json.loads, present)), list(map(json.loads, departed))
 
     async def leave(self) -> None:
         """Hand back everything, and end the lease."""

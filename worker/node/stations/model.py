@@ -86,6 +86,7 @@ class ModelStation(Station):
         self._runs: dict[Run, None] = {}
         self._has_stale_rows = False
         self._batches = 0
+        self._last_turns: dict[object, float] = {}  # when each line last had a batch
         self._tokens_a_byte = 0.25  # of a message's body
         self._isolated: dict[Job, int] = {}  # in flight at a fault; how often each was alone then
         self._isolation = asyncio.Lock()
@@ -232,7 +233,8 @@ class ModelStation(Station):
         long_ago = self.context.now() - _OUTRANKED_SECONDS
         for run in self._runs:
             job = run.job
-            if job.line.priority > priority and job.started < long_ago and not run.first_sent:
+            last_turn = max(job.started, self._last_turns.get(job.line, 0))
+            if job.line.priority > priority and last_turn < long_ago and not run.first_sent:
                 job.interrupt(NotHere())
 
     def progress(self) -> int | None:
@@ -273,6 +275,7 @@ class ModelStation(Station):
     def send_batch(self) -> None:
         assert self._process
         now, line = self.context.now(), self._batcher.next_line()
+        self._last_turns[line] = now
         share = self._pace.share(line, self._batcher.tokens_of(line), now)
         batch, entries = sent = self._batcher.take(share)
         self._pace.start(batch, sum([entry.length for entry in entries]), now)

@@ -9,8 +9,8 @@
 --   show      follow the rule that its fingerprint points to; if there is none, send the node a
 --             copy to read, and from there on only look for more to show
 --
--- Returns the list's length, 1 if the walk came to its end, the tag, bytes, size and history of each
--- message taken, and the fingerprint, bytes and size of each one shown.
+-- Returns the list's length, 1 if the walk came to its end, the bytes of the list's cursors, the tag,
+-- bytes, size and history of each message taken, and the fingerprint, bytes and size of each shown.
 
 local list, node, number, name = KEYS[1], ARGV[1], ARGV[3], ARGV[6]
 local most_bytes, limit, cursors = tonumber(ARGV[4]), tonumber(ARGV[5]), CURSORS .. KEYS[1]
@@ -23,19 +23,20 @@ local MOST_STEPS = 400000
 local length = redis.call('LLEN', list)
 if length == 0 then
   redis.call('DEL', cursors)
-  return {0, 1, {}, {}}
+  return {0, 1, 0, {}, {}}
 end
 
 local rules = {}
 for i = 7, #ARGV, 2 do rules[ARGV[i]] = tonumber(ARGV[i + 1]) or ARGV[i + 1] end
 
 -- Others push to the list and pop from it, so a cursor is the last message passed, and not an index.
-local marks, counts = {}, {}
+local marks, counts, mark_bytes = {}, {}, 0
 local stored = redis.call('HGETALL', cursors)
 for i = 1, #stored, 2 do
   local space = string.find(stored[i + 1], ' ', 1, true)
   counts[stored[i]] = tonumber(string.sub(stored[i + 1], 1, space - 1))
   marks[stored[i]] = string.sub(stored[i + 1], space + 1)
+  mark_bytes = mark_bytes + #stored[i + 1]
 end
 
 local function find_cursor(mark, count)
@@ -146,4 +147,4 @@ end
 if foremost > 0 then redis.call('LTRIM', list, 0, -foremost - 1) end
 if #taken > 0 then extend(node, ARGV[2]) end
 if mark ~= marks[name] then save_cursor(name) end
-return {length - #taken / 4, offset == length and #shown == 0 and 1 or 0, taken, shown}
+return {length - #taken / 4, offset == length and #shown == 0 and 1 or 0, mark_bytes, taken, shown}

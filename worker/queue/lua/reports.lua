@@ -1,9 +1,8 @@
--- ARGV: node, a number of ms. Returns the other nodes' reports, with the last reports of those that
--- left within that time.
+-- ARGV: node, a number of ms.
+-- Returns the other nodes' reports, and the last reports of those that left within that time.
 
-local reports = redis.call('ZRANGEBYSCORE', DEPARTED, whole(now() - tonumber(ARGV[2])), '+inf')
-local nodes = redis.call('HGETALL', NODES)
+local present, nodes = {}, redis.call('HGETALL', NODES)
 for i = 1, #nodes, 2 do
-  if nodes[i] ~= ARGV[1] then reports[#reports + 1] = nodes[i + 1] end
+  if nodes[i] ~= ARGV[1] then present[#present + 1] = nodes[i + 1] end
 end
-return reports
+return {present, redis.call('ZRANGEBYSCORE', DEPARTED, whole(now() - tonumber(ARGV[2])), '+inf')}
