@@ -46,12 +46,11 @@ def test_the_demo_answers_all_three_kinds_and_cleans_up(path, tmp_path):
 
 
 def test_a_killed_run_leaves_nothing_behind(tmp_path):
-    command = [Path(sys.executable).with_name("bucketline"), "run", "-"]
+    (tmp_path / "jobs.jsonl").write_text(lines(*[classify(model="toy")] * 2000))
+    command = [Path(sys.executable).with_name("bucketline"), "run", tmp_path / "jobs.jsonl"]
     env = os.environ | {"TMPDIR": str(tmp_path), "BUCKETLINE_RUNTIME": "openvino"}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as run:
-        run.stdin.write(lines(*[classify(model="toy")] * 2000).encode())
-        run.stdin.flush()
-        assert b"SUCCESS" in run.stdout.readline()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as run:
+        assert b"SUCCESS" in run.stdout.readline()  # the rest fills the pipe, so it cannot end
         children = psutil.Process(run.pid).children(recursive=True)
         assert len(children) >= 3
         run.kill()

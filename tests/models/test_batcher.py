@@ -1,5 +1,6 @@
 import random
 from itertools import islice
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,9 +11,16 @@ from models.runtimes.openvino import ladder
 from worker.node.stations.pace import Pace
 from worker.queue.keys import lines
 
+
+def ladder_for(width, precision, most_scores):
+    shape = SimpleNamespace(length=512, backbone_config={"hidden_size": width})
+    shape.architecture = SimpleNamespace(most_scores=most_scores)
+    return ladder(shape, precision)
+
+
 LINE, _, _, BULK = lines("jobs")
 OTHER_QUEUE = lines("other")[0]
-LADDER = ladder("reranker", 512, 128, "fp32")
+LADDER = ladder_for(128, "fp32", 4 * 512**2)
 FEW_MARKERS = [Bucket(64, 1, 4), Bucket(128, 8, 8), Bucket(512, 2, 32)]
 ONE_ROW_A_LANE = [
     Bucket(n, 4, markers, fixed=False) for n, markers in ((128, 4), (128, 32), (512, 32))
@@ -118,7 +126,7 @@ def test_nine_slots_in_ten_hold_tokens_under_load():
 
 
 def test_idle_streams_share_a_job_that_one_batch_could_hold():
-    batcher, pace = Batcher(ladder("classifier", 512, 1024, "bf16")), Pace(streams=2)
+    batcher, pace = Batcher(ladder_for(1024, "bf16", 512**2)), Pace(streams=2)
     batcher.add("job", [row(96)] * 7)
     rows = []
     for _ in range(2):
@@ -143,6 +151,27 @@ def test_a_very_slow_model_has_full_batches_waiting_while_its_streams_run():
     pace.start(batch, batch.slots, now=0)
     pace.record(batch, seconds=60)
     assert pace.most_held == 4 * batch.slots
+
+
+def test_urgent_rows_go_first_and_queues_take_turns():
+    batcher = Batcher(LADDER)
+    for line in (BULK, LINE, OTHER_QUEUE):
+        for _ in range(20):
+            batcher.add(line, [row(64)] * 32, line)
+    turns = [entries[0].owner for _, entries in drain(batcher)]
+    assert turns[40:] == [BULK] * 20
+    assert 9 <= turns[:20].count(LINE) <= 11
+
+
+def test_one_stream_keeps_to_short_batches_while_a_more_urgent_line_is_live():
+    pace, short, full = Pace(streams=2), *(Batch(Bucket(100, n, 1), []) for n in (2, 10))
+    pace.arrive(LINE, 400, was_idle=True, now=0)
+    pace.start(full, 1000, now=0)
+    assert (pace.share(BULK, 9000, now=0), pace.share(LINE, 9000, now=0)) == (200, 5000)
+    assert pace.share(BULK, 9000, now=60) == 5000
+    pace.abandon()
+    pace.start(short, 200, now=0)
+    assert pace.share(BULK, 9000, now=0) == 4600
 
 
 def test_dropped_jobs_do_not_run():

@@ -25,7 +25,7 @@ class Offers:
 
     def __init__(self, store: Store, name: str, started: float, wait: float) -> None:
         self._store, self._wait = store, wait
-        self._myself = {"name": name, "started": started}
+        self._myself: dict[str, Any] = {"name": name, "started": started}
         self._nodes: list[tuple[list[str], set[str]]] = []
         self._asked = float("-inf")
         self._loop = asyncio.get_running_loop()
