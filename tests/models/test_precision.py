@@ -44,9 +44,11 @@ def test_the_verdict_is_remembered_and_half_overrides_it(tmp_path, monkeypatch):
     first = Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded
     assert first.precision == "fp32"
     assert first.note.startswith("bf16 moves scores by")
+    assert [file.parent.name for file in tmp_path.rglob("model.bin")] == ["fp32"]
     monkeypatch.delattr(Probes, "fault")
-    monkeypatch.setattr(Checkpoint, "graph", lambda _: pytest.fail("it was built again"))
-    assert Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded == first
+    with monkeypatch.context() as patched:
+        patched.setattr(Checkpoint, "graph", lambda _: pytest.fail("it was built again"))
+        assert Local(TINYBERT, "reranker", tmp_path, precision="auto").loaded == first
     assert Local(TINYBERT, "reranker", tmp_path, precision="half").loaded.precision == "bf16"
 
 

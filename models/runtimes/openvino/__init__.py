@@ -5,6 +5,7 @@ BERT, but each would hold its own copy of the weights and take its own time to c
 """
 
 import mmap
+import shutil
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -143,7 +144,9 @@ class OpenVinoRuntime:
 
         def judge(variant: str) -> str:
             stream = self._stream(self._compile(variant))
-            return self._probes.fault(stream, self._ladder(half)) or ""
+            if fault := self._probes.fault(stream, self._ladder(half)):
+                shutil.rmtree(self._folder / variant, ignore_errors=True)
+            return fault or ""
 
         cpu, note = key(self._core.get_property("CPU", "FULL_DEVICE_NAME"), native), None
         for variant in _CANDIDATES[half]:
