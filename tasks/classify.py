@@ -9,7 +9,7 @@ from typing import Any
 from bucketline.errors import InvalidJob, ModelUnavailable
 from bucketline.jobs import Classify, Head, Limits
 from config.settings import Model
-from models.encoding.schemas import SchemaEncoder
+from models.encoding.schemas import Order, SchemaEncoder
 from models.encoding.texts import TextEncoder
 from models.saved import Saved
 from tasks.kind import ModelKind, Plan, sigmoid
@@ -38,13 +38,12 @@ def plan(job: Classify, encoder: Encoder, limits: Limits) -> Plan:
         heads = {FIXED_HEAD: _fixed_head(encoder.saved)}
         is_regression = encoder.saved.problem_type == "regression"
         rows, truncated = encoder.encode(job.text, job.overflow, limits)
-        order = [(FIXED_HEAD, label) for label in encoder.saved.labels]
+        order = [(FIXED_HEAD, encoder.saved.labels)]
 
     def decode(by_row: Sequence[Sequence[float]]) -> dict[str, Any]:
-        largest = by_row[0] if len(by_row) == 1 else _largest(by_row, len(order))
-        logits, results, scores = dict(zip(order, largest, strict=True)), {}, {}
+        logits, results, scores = _largest(by_row, order), {}, {}
         for name, head in heads.items():
-            own = [logits[name, label] for label in head.labels]
+            own = list(map(logits[name].__getitem__, head.labels))
             activated = own if is_regression else _activate(head, own)
             scores[name] = dict(zip(head.labels, activated, strict=True))
             results[name] = _decide(head, scores[name], own)
@@ -62,10 +61,17 @@ def _fixed_head(saved: Saved) -> Head:
     )
 
 
-def _largest(by_row: Sequence[Sequence[float]], labels: int) -> list[float]:
-    """Each label's largest logit. The rows give all labels for each piece of text."""
-    logits = list(chain.from_iterable(by_row))
-    return [max(logits[label::labels]) for label in range(labels)]
+def _largest(by_row: Sequence[Sequence[float]], order: Order) -> dict[str, dict[str, float]]:
+    """By head, each label's largest logit. The rows give all labels for each piece of text."""
+    logits, count = by_row[0], sum([len(labels) for _, labels in order])
+    if len(by_row) > 1:
+        joined = list(chain.from_iterable(by_row))
+        logits = [max(joined[at::count]) for at in range(count)]
+    found: dict[str, dict[str, float]] = {}
+    remaining = iter(logits)
+    for name, labels in order:
+        found.setdefault(name, {}).update(zip(labels, remaining, strict=False))
+    return found
 
 
 def _activate(head: Head, logits: Sequence[float]) -> list[float]:

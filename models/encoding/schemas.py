@@ -21,7 +21,7 @@ MOST_UNSPREAD = 128  # labels that stay in one row, as in gliner2, if they leave
 LABELS_PER_ROW = 12  # of a schema that is spread: accuracy falls fast as a row gets more
 
 
-Label = tuple[str, str]  # with its head's name first
+Order = list[tuple[str, Collection[str]]]  # some labels of a head, with its name
 
 
 class Schema(NamedTuple):
@@ -29,7 +29,7 @@ class Schema(NamedTuple):
 
     tokens: Tokens
     markers: tuple[int, ...]
-    labels: list[Label]  # of the markers
+    labels: Order  # of the markers
 
 
 class SchemaEncoder:
@@ -45,7 +45,7 @@ class SchemaEncoder:
 
     def encode(
         self, text: str, heads: Mapping[str, Head], overflow: Overflow, limits: Limits
-    ) -> tuple[list[Row], bool, list[Label]]:
+    ) -> tuple[list[Row], bool, Order]:
         """The job's rows, whether anything was left unread, and the order of its labels.
 
         The markers of the rows, end to end, are the labels in that order for each piece of text.
@@ -61,7 +61,7 @@ class SchemaEncoder:
             )
             for schema in schemas
         ]
-        order = [label for schema in schemas for label in schema.labels]
+        order = [each for schema in schemas for each in schema.labels]
         return rows, overflow == "truncate" and count(tokens) > room, order
 
     def _tokens(self, text: str) -> Tokens:
@@ -139,7 +139,7 @@ class SchemaEncoder:
             markers.append(len(tokens) // TOKEN_BYTES)
             tokens += marker + phrase(label)
         tokens += closing + closing + control["SEP_TEXT"]
-        return Schema(bytes(tokens), tuple(markers), [(name, label) for label in labels])
+        return Schema(bytes(tokens), tuple(markers), [(name, labels)])
 
     def _prompt(
         self, name: str, head: Head, labels: Collection[str], phrase: Tokenize

@@ -175,7 +175,8 @@ def test_a_large_schema_is_spread_over_rows_that_gliner2_could_have_made(sizes, 
         for number, (labels, described) in enumerate(sizes)
     }
     text = "card " * words
-    rows, truncated, wanted = classify_rows(text, tasks)
+    rows, truncated, order = classify_rows(text, tasks)
+    wanted = [(name, label) for name, labels in order for label in labels]
     assert sorted(wanted) == sorted((name, each) for name in tasks for each in tasks[name])
     pieces, rest = divmod(sum(len(row.markers) for row in rows), len(wanted))
     assert (rest, truncated, pieces > 1) == (0, False, words == 700)
