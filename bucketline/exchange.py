@@ -28,11 +28,12 @@ _DOUBT_SECONDS = 1.0
 # A job with a stored SUCCESS is not queued again. Any other end is forgotten, and retried.
 _PUSH_UNLESS_DONE = (
     wire.STATUS_LUA
+    + wire.AS_REPLY_LUA
     + """
 for i = 1, #ARGV do
   if status(redis.call('GET', KEYS[i + 1])) ~= 'SUCCESS' then
     local pushed = redis.pcall('LPUSH', KEYS[1], ARGV[i])
-    if type(pushed) == 'table' then return pushed end
+    if type(pushed) == 'table' then return as_reply(pushed) end
     redis.call('DEL', KEYS[i + 1])
   end
 end

@@ -30,6 +30,13 @@ local function status(stored)
   return ok and type(decoded) == 'table' and decoded.status or nil
 end
 """
+# Lua: an error from `redis.pcall` as a script's reply. Redis 6 puts words before its code, and
+# clients would then not know it for a replica's.
+AS_REPLY_LUA = """
+local function as_reply(failure)
+  return {err = string.match(failure.err, '^@user_script: ?%d+: %-(.*)') or failure.err}
+end
+"""
 
 
 def queue_lists(queue: str) -> list[str]:

@@ -104,7 +104,8 @@ def test_a_newer_format_is_not_touched(redis, start):
 
 
 def test_settings_that_lose_jobs_are_named(redis, start):
-    redis.client.config_set("maxmemory-policy", "allkeys-lru", "appendonly", "no")
+    redis.client.config_set("maxmemory-policy", "allkeys-lru")
+    redis.client.config_set("appendonly", "no")
     node = start()
     risks = until(lambda: node.events("redis.risk")[1:] and node.events("redis.risk"))
     checked = bucketline("check", "toy", url=redis.url, env={"BUCKETLINE_RUNTIME": "openvino"})

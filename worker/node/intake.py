@@ -25,8 +25,9 @@ from worker.queue.outages import REFUSAL_PAUSE, cause_of
 from worker.queue.store import Rules, Shown, Store
 
 # Redis cannot block until a list that is not empty gets another message, so that one is polled.
-_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
+_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.02
 _CURSOR_BYTES_A_SECOND = 30e6  # about a tenth of Redis's time, where a huge message is a cursor
+_LOOKS_A_STEP = 8  # looking at a message costs a fraction of running it
 _OFFERS_SECONDS = 0.5
 _FOREIGN: Route = ("another app",)
 _ALL_ELSE: Route = ()
@@ -112,15 +113,18 @@ class Intake:
                 more = True
                 if await self._walk(route, route, self._rules_for(route)):
                     self._forget(route)
-        if self._context.now() >= self._next_look:
+        if self._context.now() < self._next_look:
+            return more
+        for _ in range(_LOOKS_A_STEP):
             rules = self._rules_for_all_else()
             backlogs = tuple(sorted(self._backlogs))
             if await self._walk(_ALL_ELSE, (backlogs, "all else"), rules):
                 self._poll = min(2 * self._poll, _LONGEST_POLL)
                 self._next_look = self._context.now() + max(self._poll, self._least_poll)
-            else:
-                more = True
-        return more
+                return more
+            if not self._backlogs or self._is_paused():
+                break
+        return True
 
     async def _walk(self, cursor: Route, purpose: tuple[Any, ...], rules: Rules) -> bool:
         """Returns whether the cursor has passed every message that is in the list."""

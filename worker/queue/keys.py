@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bucketline.wire import DEFAULT_QUEUE, STATUS_LUA, queue_lists
+from bucketline.wire import AS_REPLY_LUA, DEFAULT_QUEUE, STATUS_LUA, queue_lists
 
 FORMAT_VERSION = 1
 FORMAT = "bucketline:format"
@@ -20,11 +20,10 @@ DEAD_WHY = "bucketline:dead:why"
 UNUSED = "bucketline:unused"  # deleting it is a write that changes nothing
 
 # A full Redis refuses a script's first write, unless it frees memory, and none after that. Nodes
-# must go on working then, or a queue that filled Redis would never drain. A replica's refusal is
-# returned as it is, because Redis 6 would word a raised one so that clients do not recognise it.
-PAST_MAXMEMORY = f"""
+# must go on working then, or a queue that filled Redis would never drain.
+PAST_MAXMEMORY = f"""{AS_REPLY_LUA}
 local first_write = redis.pcall('DEL', '{UNUSED}')
-if type(first_write) == 'table' then return first_write end
+if type(first_write) == 'table' then return as_reply(first_write) end
 """
 
 

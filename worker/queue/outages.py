@@ -6,6 +6,7 @@ somebody acts, so it is named for the part of the node that met it.
 
 import asyncio
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -27,6 +28,7 @@ _PASSING = (
     "UNBLOCKED ",
     "command not allowed when used memory",
 )
+_SCRIPT_POSITION = re.compile(r"^.*@user_script: ?\d+: -?| script: [0-9a-f]{40}.*")  # Redis 6, 7
 log = structlog.get_logger()
 
 
@@ -40,7 +42,7 @@ def is_refusal(error: Exception) -> bool:
 
 def cause_of(error: Exception) -> str:
     """A pipeline's error quotes its commands, and so users' text, before the cause."""
-    return str(error).rpartition("caused error: ")[2].partition(" script: ")[0][:200]
+    return _SCRIPT_POSITION.sub("", str(error).rpartition("caused error: ")[2])[:200]
 
 
 class Outages:

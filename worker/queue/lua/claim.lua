@@ -15,10 +15,10 @@
 local list, node, number, name = KEYS[1], ARGV[1], ARGV[3], ARGV[6]
 local most_bytes, limit, cursors = tonumber(ARGV[4]), tonumber(ARGV[5]), CURSORS .. KEYS[1]
 local ENDS, TOMBSTONE = 65536, 'bucketline:taken'
--- These keep one call to a few milliseconds. Finding an index costs a step for each message between
+-- These keep one call to about 20 ms at most. Finding an index costs a step for each message between
 -- it and the nearer end of the list.
 local MOST_TAKEN, MOST_SHOWN, MOST_READ, MOST_READ_BYTES = 512, 256, 1024, 8 * 1048576
-local MOST_STEPS = 400000
+local MOST_STEPS = 800000
 
 local length = redis.call('LLEN', list)
 if length == 0 then
