@@ -197,6 +197,18 @@ def test_live_jobs_pass_a_backlog(bulk, live, most, words, monkeypatch):
 
 
 @scenario
+async def test_a_huge_foreign_message_is_seldom_read_and_hides_nothing(fleet):
+    fleet.redis.lpush("celery", envelope("theirs", [["x" * 1_500_000], {}], {"task": "mail.send"}))
+    node, walks = fleet.start(), []
+    await asyncio.sleep(1)
+    claim = node.store.claim
+    node.store.claim = lambda key, *rest: walks.append(key) or claim(key, *rest)
+    await asyncio.sleep(5)
+    assert walks.count("celery") <= 6
+    assert await fleet.seconds(draw(), queue="celery") < 0.2
+
+
+@scenario
 async def test_an_outranked_job_goes_back_for_another_node(fleet):
     first = fleet.start(preload=["classifier"])
     await asyncio.sleep(2)

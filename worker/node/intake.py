@@ -18,15 +18,14 @@ from worker.node.context import Context, in_slices, until_set
 from worker.node.directory import Directory
 from worker.node.job import Job
 from worker.node.lifecycle import Lifecycle
+from worker.node.polling import Polling
 from worker.node.reading import read
 from worker.queue.keys import Line
 from worker.queue.offers import Route
 from worker.queue.outages import REFUSAL_PAUSE, cause_of
 from worker.queue.store import Rules, Shown, Store
 
-# Redis cannot block until a list that is not empty gets another message, so that one is polled.
-_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.02
-_CURSOR_BYTES_A_SECOND = 30e6  # about a tenth of Redis's time, where a huge message is a cursor
+_PAUSED_SECONDS = 0.02
 _LOOKS_A_STEP = 8  # looking at a message costs a fraction of running it
 _OFFERS_SECONDS = 0.5
 _FOREIGN: Route = ("another app",)
@@ -53,8 +52,7 @@ class Intake:
         self._backlogs: dict[Route, float] = {}  # each with when it was noticed
         self._shown: dict[Route, dict[bytes, Route]] = {}  # by cursor, the routes of what it showed
         self._wake = asyncio.Event()
-        self._poll, self._next_look = _SHORTEST_POLL, 0.0
-        self._least_poll = 0.0
+        self._polling = Polling()
         self._steps = 0
         self._stopped = False
 
@@ -81,7 +79,7 @@ class Intake:
             self._steps += 1
             if self._is_paused():
                 self.resting.set()
-                await asyncio.sleep(_LONGEST_POLL)
+                await asyncio.sleep(_PAUSED_SECONDS)
                 continue
             try:
                 if await self._step():
@@ -99,10 +97,10 @@ class Intake:
 
     async def _rest(self) -> None:
         if self._length:
-            await until_set(self._wake, self._next_look - self._context.now())
+            await until_set(self._wake, self._polling.next - self._context.now())
         else:
             await self._store.watch(self.line.key)
-            self._poll, self._next_look = _SHORTEST_POLL, 0
+            self._polling.hurry()
 
     async def _step(self) -> bool:
         """Move each cursor that has something to do. Returns whether there is more at once."""
@@ -113,29 +111,33 @@ class Intake:
                 more = True
                 if await self._walk(route, route, self._rules_for(route)):
                     self._forget(route)
-        if self._context.now() < self._next_look:
+        if not await self._is_time_to_look():
             return more
         for _ in range(_LOOKS_A_STEP):
             rules = self._rules_for_all_else()
             backlogs = tuple(sorted(self._backlogs))
             if await self._walk(_ALL_ELSE, (backlogs, "all else"), rules):
-                self._poll = min(2 * self._poll, _LONGEST_POLL)
-                self._next_look = self._context.now() + max(self._poll, self._least_poll)
                 return more
             if not self._backlogs or self._is_paused():
                 break
         return True
 
+    async def _is_time_to_look(self) -> bool:
+        polling, now = self._polling, self._context.now()
+        return now >= polling.next and (
+            polling.is_cheap(now)
+            or polling.has_changed(await self._store.length(self.line.key), now)
+        )
+
     async def _walk(self, cursor: Route, purpose: tuple[Any, ...], rules: Rules) -> bool:
         """Returns whether the cursor has passed every message that is in the list."""
         walk = await self._store.claim(self.line.key, _cursor_name(self._tasks, purpose), rules)
         self._length, handed_back = walk.length, set()
-        self._least_poll = walk.cursor_bytes / _CURSOR_BYTES_A_SECOND
         if walk.taken:
             self.resting.clear()
             handed_back = await self._lifecycle.receive(self.line, walk.taken, self._backlogs)
             if cursor is _ALL_ELSE:
-                self._poll = _SHORTEST_POLL / 2
+                self._polling.hurry()
         if walk.shown or walk.ended:
             shown = {each.fingerprint: self._look(each) async for each in in_slices(walk.shown)}
             self._shown[cursor] = shown
@@ -146,13 +148,15 @@ class Intake:
             self._backlogs.clear()
         for route in handed_back:
             self._backlogs.setdefault(route, self._context.now())
-            self._next_look = 0
-        return walk.ended and not handed_back
+            self._polling.hurry()
+        if (ended := walk.ended and not handed_back) and cursor is _ALL_ELSE:
+            self._polling.looked(walk, self._context.now())
+        return ended
 
     def _forget(self, route: Route) -> None:
         self._backlogs.pop(route, None)
         self._shown.pop(route, None)
-        self._next_look = 0
+        self._polling.hurry()
 
     def _look(self, shown: Shown) -> Route:
         """The route of a message that is still in the list."""

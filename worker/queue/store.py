@@ -159,6 +159,9 @@ class Store:
         """Hand back everything, and end the lease."""
         await self._call("release", [])
 
+    async def length(self, key: str) -> int:
+        return int(await self.outages.outlast(partial(self.client.llen, key)))
+
     async def watch(self, key: str) -> None:
         """Return when a list is not empty, or in a few seconds."""
         await self.outages.outlast(partial(self._until_not_empty, key))
