@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from numbers import Integral
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -47,10 +48,11 @@ def _not_blank(text: str) -> str:
     return text
 
 
-def _not_bool(value: object) -> object:
+def _exact_whole(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a whole number, not true or false")
-    return value
+    # pydantic would read a NumPy integer through a float, and round a large one.
+    return int(value) if isinstance(value, Integral) else value
 
 
 def _episode(value: object) -> object:
@@ -100,8 +102,8 @@ def _by_shape(expected: str) -> Discriminator:
 Text = Annotated[str, Field(strict=True, min_length=0)]
 Prose = Annotated[Text, BeforeValidator(_mended)]  # what only a model reads
 Name = Annotated[Text, AfterValidator(_not_blank)]
-Whole = Annotated[int, BeforeValidator(_not_bool)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Whole = Annotated[int, BeforeValidator(_exact_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_exact_whole)]
 Flag = Annotated[bool, Field(strict=True)]
 Overflow = Literal["chunk", "truncate", "error"]
 Split = Literal["train", "unseen", "canonical"]
