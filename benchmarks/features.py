@@ -94,8 +94,8 @@ def fairness() -> None:
 def live() -> None:
     """Lone jobs of 10 documents on MiniLM, five a second, beside a backlog."""
     backlogs = {
-        "8 passages a job": [rerank(chance, 8, 120) for _ in range(2000)],
-        "1,000 passages a job": [rerank(chance, 1000, 120) for _ in range(16)],
+        "8 passages a job": [rerank(chance, 8, 120) for _ in range(2600)],
+        "1,000 passages a job": [rerank(chance, 1000, 120) for _ in range(21)],
     }
     places = {"by priority": queue_lists("celery")[3], "by queue": "bucketline"}
     small, warm_up = [rerank(chance, 10, 25) for _ in range(10)], backlogs["8 passages a job"][:60]
@@ -107,7 +107,7 @@ def live() -> None:
             time.sleep(10)  # until the node no longer expects live jobs
             counts, times = [total(port, "real")], [time.perf_counter()]
             beside = []
-            for sleep, rounds in ((8, 0), (0, 8), (10, 0), (8, 0)):
+            for sleep, rounds in ((8, 0), (0, 20), (10, 0), (8, 0)):
                 time.sleep(sleep)
                 for job, alone in list(zip(small, idle, strict=True)) * rounds:
                     time.sleep(chance.uniform(0.1, 0.2))
@@ -371,9 +371,9 @@ def redis_share() -> None:
 
 
 def recovery() -> None:
-    with fleet() as (server, node):
-        server.push([rerank(chance, 1000, 2000, "chunk")])
-        until(lambda: node.events("model.ready")[1:] and server.leased())
+    with fleet(reranker=workloads.MINILM) as (server, node):
+        server.push([rerank(chance, 1000, 300)])
+        until(server.leased)
         node.kill()
         started = time.perf_counter()
         with Node(server.url, node.log.parent, "-Q", "other"):
