@@ -161,7 +161,9 @@ class OpenVinoRuntime:
     def _compile(self, variant: str) -> Any:
         def write(folder: Path) -> None:
             model = build_model(self._graph(), variant)
-            openvino.save_model(model, folder / "model.xml", compress_to_fp16=variant == "fp16")
+            openvino.save_model(
+                model, folder / "model.xml", compress_to_fp16=variant in ("bf16", "fp16")
+            )
 
         options = {
             "INFERENCE_PRECISION_HINT": VARIANTS[variant].hint,

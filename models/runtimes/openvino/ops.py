@@ -33,7 +33,7 @@ class OpenVinoOps:
         self._is_bf16 = precision == "bf16"
 
     def _table(self, table: Array) -> Any:
-        """A large constant, rounded once. OpenVINO's own cast often rounds the wrong way."""
+        """A constant in the graph's own type. OpenVINO's cast often rounds the wrong way."""
         if not self._is_bf16:
             return self.weight(table)
         from ml_dtypes import bfloat16
@@ -50,10 +50,7 @@ class OpenVinoOps:
         return op.convert(op.gather(self._table(table), ids, scalar(0)), "f32")
 
     def linear(self, x: Any, weight: Array, bias: Array) -> Any:
-        matrix = self._table(weight)
-        # With the weights cast up instead, OpenVINO would keep them in fp32 too.
-        product = op.matmul(op.convert(x, matrix.get_element_type()), matrix, False, True)
-        return op.add(op.convert(product, "f32"), self.weight(bias))
+        return op.add(op.matmul(x, self.weight(weight), False, True), self.weight(bias))
 
     def layer_norm(self, x: Any, scale: Array, bias: Array, epsilon: float) -> Any:
         normal = op.mvn(x, ints(-1), True, epsilon, "inside_sqrt")
