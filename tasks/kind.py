@@ -39,7 +39,8 @@ class BankKind:
     """A job answered from prompt banks, with no model."""
 
     job: type[Job]
-    banks: Callable[[Any], set[str | None]]  # the names that the arguments pick
+    # The names that the arguments pick, each with the digest that they ask of it.
+    banks: Callable[[Any], set[tuple[str | None, str | None]]]
     answer: Callable[[Any, Mapping[str | None, Bank], int], Any]  # takes the default seed last
 
 

@@ -23,5 +23,7 @@ def many(job: SamplePrompts, banks: Mapping[str | None, Bank], seed: int) -> lis
     return results
 
 
-ONE = BankKind(SamplePrompt, lambda job: {job.bank}, one)
-MANY = BankKind(SamplePrompts, lambda job: {draw.bank for draw in job.draws}, many)
+ONE = BankKind(SamplePrompt, lambda job: {(job.bank, job.bank_digest)}, one)
+MANY = BankKind(
+    SamplePrompts, lambda job: {(draw.bank, draw.bank_digest) for draw in job.draws}, many
+)

@@ -116,7 +116,7 @@ def test_settings_that_lose_jobs_are_named(redis, start):
 
 
 def works_fully(url, node, server):
-    """The engine, the client, and kombu's connection, which sends the next step of a chain."""
+    """The engine, the client, and Celery's backend, which fails the rest of a broken chain."""
     with Client(url) as client:
         assert client.sample_prompt(**DRAW).model_dump() == expected_draw(DRAW)
 
@@ -127,7 +127,10 @@ def works_fully(url, node, server):
         "options": {"task_id": node.name},
     }
     server.client.lpush("celery", envelope(f"before-{node.name}", [[], DRAW, {"chain": [step]}]))
-    return succeeded(server.states([node.name]))
+    cut = step | {"options": {"task_id": f"cut-{node.name}"}}
+    server.client.lpush("celery", envelope(f"bad-{node.name}", [[], {}, {"chain": [cut]}]))
+    states = server.states([node.name, f"cut-{node.name}"])
+    return [state["status"] for state in states] == ["SUCCESS", "FAILURE"]
 
 
 @pytest.mark.parametrize("program", ["redis-server", "valkey-server"])

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
+from kombu import Exchange, Queue
 
 from benchmarks.rig import until
 from tests.conftest import stock_celery
@@ -48,6 +49,16 @@ def test_a_chain_passes_each_result_on(app, fleet):
     box = mailbox(app)
     (signature(app, rerank()) | signature(app, draw(3), immutable=True) | box).delay()
     assert received(fleet, box) == [expected_draw(draw(3)["kwargs"])]
+
+
+def test_a_next_step_keeps_its_priority_or_its_exchange(app, fleet):
+    box, bound = mailbox(app), Queue(f"bound-{uuid.uuid4()}", Exchange("news", "topic"), "a.*")
+    with app.connection() as connection:
+        bound(connection.default_channel).declare()
+    routed = app.signature("service.receive", exchange="news", routing_key="a.b")
+    for step in (box.clone(priority=7), routed.set(exchange_type="topic")):
+        (signature(app, draw()) | step).delay()
+    assert until(lambda: fleet.client.exists(box.options["queue"] + "\x06\x166", bound.name) == 2)
 
 
 def test_a_failure_ends_the_rest_of_its_chain(app):

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 import pytest
 
 from bucketline.errors import ModelUnavailable
-from models.sources import HubUnreachable
+from models.sampler import Bank
+from models.sources import TOY_BANK, HubUnreachable
 from tests.support.jobs import classify, draw, failure, succeeded
 from tests.support.messages import envelope
 from tests.support.simulation import simulate
@@ -41,6 +42,23 @@ async def test_a_node_without_a_model_or_bank_leaves_its_jobs_to_one_that_has_it
     ids = fleet.push([classify(), classify(model="second"), draw()] * 100)
     assert succeeded(await fleet.results(ids))
     assert set(fleet.started.values()) == {good.name}
+
+
+def test_a_draw_goes_to_the_node_whose_bank_has_its_digest(tmp_path, monkeypatch):
+    (newer := tmp_path / "bank.json").write_bytes(TOY_BANK.read_bytes() + b" ")
+    digest = Bank.load(str(newer)).digest[:12].upper()
+
+    async def story(fleet):
+        fleet.start()
+        owner = fleet.start(prompt_bank=str(newer))
+        await asyncio.sleep(6)
+        pinned = [fleet.push([draw(bank_digest=digest)] * count) for count in (1, 2000)]
+        wrong, plain = await fleet.results(fleet.push([draw(bank_digest="0" * 12), draw()]))
+        assert failure(wrong).startswith("InvalidJob: bank_digest: this node's bank is")
+        assert succeeded([plain, *await fleet.results(pinned[0] + pinned[1])])
+        assert set(map(fleet.started.get, pinned[1])) == {owner.name}
+
+    simulate(story, monkeypatch)
 
 
 @scenario

@@ -20,7 +20,7 @@ from worker.node.stations.base import Load, Station
 from worker.node.stations.guest import GuestStation
 from worker.node.stations.model import ModelStation
 from worker.queue.keys import Line
-from worker.queue.offers import Offers, Route
+from worker.queue.offers import DIGEST, Offers, Route, digest_need
 
 _NO_LIMIT = 10**6
 _FAMILY_OF = {
@@ -68,17 +68,27 @@ class Directory:
             return (f"task {task}",)
         if isinstance(kind, ModelKind):
             return (f"{kind.family} {kind.model_name(arguments, self._settings)}",)
-        names = kind.banks(arguments) or {TOY}  # no draws need no bank
-        return tuple(sorted([f"bank {_or_default(name)}" for name in names]))
+        needs = set()
+        for name, digest in kind.banks(arguments) or {(TOY, None)}:  # no draws need no bank
+            needs.add(bank := f"bank {_or_default(name)}")
+            if digest and self._has_other_digest(bank, digest.lower()):
+                needs.add(digest_need(bank, digest.lower()))
+        return tuple(sorted(needs))
 
     def tasks_of(self, route: Route) -> list[str]:
         family, _, name = route[0].partition(" ")
         return [task for task in KINDS if _FAMILY_OF[task] == family] or [name]
 
-    def station(self, route: Route) -> Station | None:
-        """The one that runs a route's jobs, if all that they need is ready."""
+    def station(self, route: Route, line: Line) -> Station | None:
+        """The one that runs a route's jobs, if all that they need is ready.
+
+        A job that asks for another digest runs, and fails, only if no node has that one.
+        """
         for name in route:
-            if (station := self._named.get(name)) is None or not station.ready:
+            if station := self._named.get(name):
+                if not station.ready:
+                    return None
+            elif not name.startswith(DIGEST) or self._offers.may_include(line.queue, route):
                 return None
         return self._named[route[0]]
 
@@ -86,7 +96,7 @@ class Directory:
         """How many of a route's jobs this node can deal with now. Loads what they need."""
         if not route:
             return _NO_LIMIT
-        if station := self.station(route):
+        if station := self.station(route, line):
             return station.room(line)
         is_last_hope = not self._offers.may_include(line.queue, route)
         for station in filter(None, map(self._named.get, route)):
@@ -112,9 +122,10 @@ class Directory:
         if self._offers.may_include(line.queue, route):
             return None
         for name in route:
-            if (station := self._named.get(name)) is None:
+            station = self._named.get(name)
+            if station is None and not name.startswith(DIGEST):
                 return self._unknown(*name.split(" ", 1))
-            if station.state is Load.FAILED and station.tried >= since:
+            if station and station.state is Load.FAILED and station.tried >= since:
                 return station.unavailable()
         return None
 
@@ -126,6 +137,14 @@ class Directory:
                 each = self._named[f"{family} {name}"].report() | {"name": name}
                 report["toys" if name == source == TOY else "models"].append(each)
         return report
+
+    def _has_other_digest(self, bank: str, digest: str) -> bool:
+        station = self._named.get(bank)
+        return (
+            isinstance(station, BankStation)
+            and station.ready
+            and not station.bank.digest.startswith(digest)
+        )
 
     def _bank(self, name: str | None) -> Bank:
         station = self._named[f"bank {_or_default(name)}"]

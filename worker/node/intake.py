@@ -58,7 +58,7 @@ class Intake:
 
     def on_room(self) -> None:
         for route in self._backlogs:
-            if (station := self._directory.station(route)) and station.room(self.line):
+            if (station := self._directory.station(route, self.line)) and station.room(self.line):
                 self.resting.clear()
                 self._wake.set()
 

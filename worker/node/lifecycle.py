@@ -136,7 +136,7 @@ class Lifecycle:
         stations: dict[Job, Station | None] = {}
         unwanted = []
         for job in jobs:
-            station = self._directory.station(job.route) if job.route else None
+            station = self._directory.station(job.route, job.line) if job.route else None
             if job.route and station is None:
                 since = backlogs.get(job.route, job.claimed)
                 job.error = self._directory.refusal(job.route, job.line, since)

@@ -7,17 +7,25 @@ from worker.queue.store import Store
 
 # What a job needs of a node: "reranker default", "bank kitchen", "task celery.map" and the like.
 Route = tuple[str, ...]
+DIGEST = "digest "  # starts the need for a bank's digest, which sorts after the bank
 # Nodes that start together, or that find Redis again, report within this many seconds.
 GATHERING_SECONDS = 5
 
 
+def digest_need(bank: str, digest: str) -> str:
+    return f"{DIGEST}{digest} of {bank}"
+
+
 def offered(report: dict[str, Any]) -> set[str]:
     """A job names a model by its name or its source. One that has not failed may yet load."""
-    models = (
-        each for each in report["models"] + report.get("toys", []) if each["state"] != "failed"
-    )
-    names = {f"{model['family']} {model[key]}" for model in models for key in ("name", "source")}
-    return names | {f"task {task}" for task in report.get("tasks", ())}
+    needs = {f"task {task}" for task in report.get("tasks", ())}
+    for model in report["models"] + report.get("toys", []):
+        if model["state"] != "failed":
+            names = {f"{model['family']} {model[key]}" for key in ("name", "source")}
+            digest = model.get("digest", "") if model["family"] == "bank" else ""
+            starts = [digest[: end + 1] for end in range(len(digest))]
+            needs |= names | {digest_need(name, start) for name in names for start in starts}
+    return needs
 
 
 class Offers:

@@ -36,7 +36,7 @@ class BankStation(Station):
     async def answer(self, job: Job) -> Outcome:
         kind = KINDS[job.message.task]
         assert isinstance(kind, BankKind)
-        banks = {name: self._find(name) for name in kind.banks(job.arguments)}
+        banks = {name: self._find(name) for name, _ in kind.banks(job.arguments)}
         draw = partial(kind.answer, job.arguments, banks, self.context.settings.seed)
         return Outcome("SUCCESS", await self.compute(job, draw))
 
