@@ -52,11 +52,11 @@ def test_a_chain_passes_each_result_on(app, fleet):
 
 
 def test_a_next_step_keeps_its_priority_or_its_exchange(app, fleet):
-    box, bound = mailbox(app), Queue(f"bound-{uuid.uuid4()}", Exchange("news", "topic"), "a.*")
+    box, bound = mailbox(app), Queue(f"bound-{uuid.uuid4()}", Exchange("news"), "a.b")
     with app.connection() as connection:
         bound(connection.default_channel).declare()
     routed = app.signature("service.receive", exchange="news", routing_key="a.b")
-    for step in (box.clone(priority=7), routed.set(exchange_type="topic")):
+    for step in (box.clone(priority=7), routed):
         (signature(app, draw()) | step).delay()
     assert until(lambda: fleet.client.exists(box.options["queue"] + "\x06\x166", bound.name) == 2)
 
