@@ -15,3 +15,7 @@ WordSplitter = Literal["whitespace", "char"]
 ModelFamily = Literal["classifier", "reranker"]
 Family = Literal["classifier", "reranker", "bank"]
 FAMILIES: tuple[Family, ...] = ("classifier", "reranker", "bank")
+
+
+def or_default(name: str | None) -> str:
+    return DEFAULT if name is None else name

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bucketline.jobs import Job, Limits
-from config.names import DEFAULT, ModelFamily
+from config.names import ModelFamily, or_default
 from config.settings import Model, Settings
 from models.rows import Row
 from models.sampler import Bank
@@ -20,7 +20,7 @@ class Plan(NamedTuple):
 
 
 def named_model(job: Any, settings: Settings) -> str:
-    return DEFAULT if job.model is None else str(job.model)
+    return or_default(job.model)
 
 
 @dataclass(frozen=True)

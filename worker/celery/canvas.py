@@ -91,7 +91,7 @@ class Canvas:
         delivery = {
             "exchange": "",
             "routing_key": job.line.queue,
-            "priority": 3 * job.line.priority,
+            "priority": job.line.celery_priority,
         }
         request = self._request(message) | {"delivery_info": delivery}
         task = self._app.tasks[message.task]

@@ -23,7 +23,7 @@ def register_tasks(app: Any, redis_url: str) -> None:
             exchange.Options(queue=DEFAULT_QUEUE),
         )
         if caller := current_job.get():
-            options = {"queue": caller.line.queue, "priority": 3 * caller.line.priority}
+            options = {"queue": caller.line.queue, "priority": caller.line.celery_priority}
         sent, command = exchange.push_one(job, options, None)
         app.writer.execute_command(*command)
         finished = Handle[Any](sent.id, sent.task, None, client()).wait()

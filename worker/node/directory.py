@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from bucketline.errors import InvalidJob, ModelUnavailable, quoted
-from config.names import DEFAULT, FAMILIES, TOY
+from config.names import DEFAULT, FAMILIES, TOY, or_default
 from config.settings import Model
 from models.sampler import Bank
 from tasks import KINDS
@@ -70,7 +70,7 @@ class Directory:
             return (f"{kind.family} {kind.model_name(arguments, self._settings)}",)
         needs = set()
         for name, digest in kind.banks(arguments) or {(TOY, None)}:  # no draws need no bank
-            needs.add(bank := f"bank {_or_default(name)}")
+            needs.add(bank := f"bank {or_default(name)}")
             if digest and self._has_other_digest(bank, digest.lower()):
                 needs.add(digest_need(bank, digest.lower()))
         return tuple(sorted(needs))
@@ -147,7 +147,7 @@ class Directory:
         )
 
     def _bank(self, name: str | None) -> Bank:
-        station = self._named[f"bank {_or_default(name)}"]
+        station = self._named[f"bank {or_default(name)}"]
         assert isinstance(station, BankStation)
         return station.bank
 
@@ -162,7 +162,3 @@ class Directory:
             f"{field}: this node has no {family} named {quoted(name)}, and no other on the queue "
             f"offers one; it has {known}"
         )
-
-
-def _or_default(name: str | None) -> str:
-    return DEFAULT if name is None else name

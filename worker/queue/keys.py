@@ -35,7 +35,12 @@ class Line(NamedTuple):
     key: str
 
     def __str__(self) -> str:
-        return f"{self.queue} (priority {3 * self.priority})" if self.priority else self.queue
+        return f"{self.queue} (priority {self.celery_priority})" if self.priority else self.queue
+
+    @property
+    def celery_priority(self) -> int:
+        """From 0 to 9, as producers write it."""
+        return 3 * self.priority
 
     @property
     def is_shared(self) -> bool:
