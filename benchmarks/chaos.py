@@ -24,8 +24,9 @@ from benchmarks import workloads
 from benchmarks.rig import Job, Node, Server, message, until
 from bucketline.address import Address
 from bucketline.jobs import parse_line
+from bucketline.sampler import PromptSampler
 from bucketline.wire import RESULT_PREFIX, queue_lists
-from models.sampler import Bank
+from models.sources import TOY_BANK
 from worker.queue.fleet import Fleet
 
 LEASE = 3
@@ -145,7 +146,7 @@ def produce(url: str, jobs: dict[str, Job], chance: random.Random) -> dict[str, 
 
 
 def harms(chaos: Chaos, jobs: dict[str, Job], first: dict[str, bytes]) -> dict[str, int]:
-    client, bank = chaos.server.client, Bank.load("toy")
+    client, bank = chaos.server.client, PromptSampler(TOY_BANK)
     jobs, fleet = jobs | chaos.chained, Fleet(client)
 
     def unfinished() -> int:
@@ -170,7 +171,7 @@ def harms(chaos: Chaos, jobs: dict[str, Job], first: dict[str, bytes]) -> dict[s
         "foreign tasks moved": int(client.lrange("celery", 0, -1) != chaos.foreign[::-1]),
         "changed": sum(final[each] != stored for each, stored in first.items()),
         "wrong draws": sum(
-            states[each]["result"] != bank.draw(parse_line(jobs[each]), 0) for each in draws
+            states[each]["result"] != bank.answer(parse_line(jobs[each])) for each in draws
         ),
         "wrong dead letters": len(set(client.hvals("bucketline:dead")) ^ chaos.garbage),
         "nodes that died": sum(node.process.poll() is not None for node in chaos.nodes),

@@ -27,14 +27,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks import workloads
 from benchmarks.proxy import Proxy
 from benchmarks.race import drain
-from benchmarks.rig import Job, Node, Server, message, until
+from benchmarks.rig import COMMAND, Job, Node, Server, message, until
 from benchmarks.workloads import WORKLOADS, classify, draw, prose, rerank
 from bucketline import Client
 from bucketline.wire import RESULT_PREFIX, queue_lists
-from models.runtimes.openvino import FINE_LENGTHS
+from models.runtimes.openvino.buckets import LENGTHS
 from worker.cli.private import free_port
 
-COMMAND = Path(sys.executable).with_name("bucketline")
 chance = random.Random(1)
 
 
@@ -218,22 +217,26 @@ def fill(port: int) -> float:
     return 100 * total(port, "real") / total(port, "padded")
 
 
+def memory() -> None:
+    """After lone jobs and a backlog, with documents of every length."""
+    for name in ("rerank-short", "rerank-long", "rerank-multi"):
+        with fleet(**WORKLOADS[name].settings()) as (server, node):
+            for words in range(5, 400, 8):
+                server.run([rerank(chance, 1, words)])
+            rate(server, [rerank(chance, 8, chance.randrange(5, 300)) for _ in range(150)])
+            show(f"{name}: memory", node.megabytes(), "MB")
+
+
 def large() -> None:
-    for precision in ("auto", "fp32"):
-        port, settings = free_port(), {"classifier": workloads.decide_shape()}
-        with fleet(precision=precision, **settings) as (server, _):
+    for precision in ("half", "fp32"):
+        with fleet(precision=precision, classifier=workloads.decide_shape()) as (server, node):
             [state] = server.run([classify(chance)])  # builds, if need be
-        chosen = state["result"]["meta"]["precision"]
-        what = f"Decide's shape in {chosen}"
-        with fleet(precision=precision, metrics_port=port, **settings) as (server, node):
-            rate(server, [classify(chance, 4) for _ in range(60)])
-            show(f"{what}: slots with real tokens", fill(port), "%")
-            for words in (length - 10 for length in FINE_LENGTHS):
-                job = classifying("my " * words, ["bug"])
-                server.run([job] * (1 + 1280 // words))
+            what = f"Decide's shape in {state['result']['meta']['precision']}"
+            for words in (length - 10 for length in LENGTHS):
+                server.run([classifying("my " * words, ["bug"])] * (1 + 640 // words))
+            jobs = [classify(random.Random(number), 4) for number in range(60)]
+            show(what, rate(server, jobs), "jobs/s")
             show(f"{what}: memory, with every length used", node.megabytes(), "MB")
-        if chosen == "fp32":
-            break
 
 
 def coreml_build() -> None:
@@ -391,6 +394,7 @@ SECTIONS = {
         crowds,
         two_models,
         scale,
+        memory,
         large,
         coreml_build,
         inputs,

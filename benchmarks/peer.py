@@ -9,6 +9,7 @@ import json
 import os
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from celery import Celery
@@ -21,22 +22,12 @@ app.conf.worker_prefetch_multiplier = 4 if PEER == "plain" else 2 * GATHER
 Calls = list[dict[str, Any]]
 
 
-def accelerate(encoder: Any, names: list[str]) -> None:
-    """Swap a transformer's forward pass for the same model converted by OpenVINO."""
+def through_openvino(model: Any, example: dict[str, Any]) -> Any:
     import openvino
-    import torch
-    from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions as Output
 
-    example = {name: torch.ones(2, 24, dtype=torch.long) for name in names}
-    converted = openvino.convert_model(encoder.eval(), example_input=example)
+    converted = openvino.convert_model(model.eval(), example_input=example)
     options = {"INFERENCE_NUM_THREADS": THREADS, "ENABLE_CPU_PINNING": False}
-    compiled = openvino.compile_model(converted, "CPU", options)
-
-    def forward(input_ids: Any, **inputs: Any) -> Any:
-        fed = {name: (inputs | {"input_ids": input_ids})[name] for name in names}
-        return Output(*map(torch.from_numpy, compiled(fed).to_tuple()))
-
-    encoder.forward = forward
+    return openvino.compile_model(converted, "CPU", options)
 
 
 @cache
@@ -47,17 +38,23 @@ def model(family: str) -> Any:
     if family == "reranker":
         from sentence_transformers import CrossEncoder
 
-        loaded = CrossEncoder(os.environ["BUCKETLINE_RERANKER"], device="cpu")
-        encoder, more = loaded.model.bert, ["token_type_ids"]
-        if PEER == "bf16":
-            loaded.model.bfloat16()
+        # Named, because a checkpoint saved in fp16 would run in it, very slowly.
+        dtype = {"dtype": "bfloat16" if PEER == "bf16" else "float32"}
+        loaded = CrossEncoder(os.environ["BUCKETLINE_RERANKER"], device="cpu", model_kwargs=dtype)
+        if PEER == "openvino":
+            example = dict(loaded.tokenizer([("a", "b c")] * 2, return_tensors="pt"))
+            loaded.compiled = through_openvino(loaded.model, example)
     else:
         from gliner2 import AutoExtractor
 
         loaded = AutoExtractor.from_pretrained(os.environ["BUCKETLINE_CLASSIFIER"]).eval()
-        encoder, more = loaded.encoder, []
-    if PEER == "openvino":
-        accelerate(encoder, ["input_ids", "attention_mask", *more])
+        if PEER == "openvino":
+            ones = torch.ones(2, 24, dtype=torch.long)
+            example = {"input_ids": ones, "attention_mask": ones.clone()}
+            compiled = through_openvino(loaded.encoder, example)
+            loaded.encoder.forward = lambda input_ids, attention_mask, **_: SimpleNamespace(
+                last_hidden_state=torch.from_numpy(compiled([input_ids, attention_mask])[0])
+            )
     return loaded
 
 
@@ -69,14 +66,12 @@ def rerank(calls: Calls) -> list[Any]:
     if PEER == "openvino":  # sentence-transformers' own loop would cost more than the model
         order = sorted(range(len(pairs)), key=lambda at: len(pairs[at][0]) + len(pairs[at][1]))
         for part in (order[start : start + 16] for start in range(0, len(order), 16)):
-            encoded = loaded.tokenizer([pairs[at] for at in part], padding=True, truncation=True)
-            with torch.inference_mode():
-                pooled = loaded.model.bert(
-                    **{key: torch.tensor(ids) for key, ids in encoded.items()}
-                )[1]
-                logits |= zip(part, loaded.model.classifier(pooled)[:, 0].tolist(), strict=True)
+            texts = [pairs[at] for at in part]
+            encoded = loaded.tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+            logits |= zip(part, loaded.compiled(dict(encoded))[0][:, 0].tolist(), strict=True)
     else:
-        logits = dict(enumerate(loaded.predict(pairs, show_progress_bar=False).tolist()))
+        raw = loaded.predict(pairs, show_progress_bar=False, activation_fn=torch.nn.Identity())
+        logits = dict(enumerate(raw.tolist()))
     answers, start = [], 0
     for call in calls:
         rows = [

@@ -5,6 +5,7 @@ python -m benchmarks.race [WORKLOAD ...] [--jobs FILE] [--chart FILE]
 
 import argparse
 import json
+import operator
 import os
 import random
 import statistics
@@ -125,6 +126,13 @@ def error(job: Job, answer: Any, reference: Any) -> float:
     return max(errors)
 
 
+def top(answer: Any) -> Any:
+    results = answer.get("results", answer)
+    if isinstance(results, list):
+        return [row["index"] for row in results[:1]]
+    return [each.get("label") if isinstance(each, dict) else None for each in results.values()]
+
+
 def race(name: str, jobs: list[Job], settings: dict[str, Any]) -> float:
     timings: dict[str, Timing] = {}
     for label, command, env in [*peers(name, jobs[0]["task"]), (OURS, WORKER, {})]:
@@ -132,9 +140,10 @@ def race(name: str, jobs: list[Job], settings: dict[str, Any]) -> float:
         worst = max(
             map(error, jobs[-len(timing.answers) :], timing.answers, timings[PLAIN].answers)
         )
+        same = map(operator.eq, map(top, timing.answers), map(top, timings[PLAIN].answers))
         print(
             f"  {label:30} {timing.rate:9.1f} jobs/s  lone {timing.lone_ms:7.1f} ms",
-            f" error {worst:.4f}",
+            f" error {worst:.4f}  same top answer {statistics.mean(same):.1%}",
             flush=True,
         )
     ratio = timings.pop(OURS).rate / max(timing.rate for timing in timings.values())

@@ -21,6 +21,7 @@ from worker.cli.private import fakeredis_command, free_port, wait_for_redis
 T = TypeVar("T")
 Job = Mapping[str, Any]  # {"task": ..., "kwargs": ...}
 WORKER = (sys.executable, "-m", "celery", "-A", "worker", "worker")
+COMMAND = str(Path(sys.executable).with_name("bucketline"))
 
 
 def until(condition: Callable[[], T], seconds: float = 90, pause: float = 0.02) -> T:
@@ -98,31 +99,29 @@ class Server:
         return sum(map(self.client.hlen, self.client.keys("bucketline:held:*")))
 
 
-class Node:
-    """A worker process. Keyword arguments are settings, without their prefix."""
+class Process:
+    """A command of ours, with its log. `settings` are without their prefix."""
 
     def __init__(
         self,
+        command: Sequence[str],
         url: str,
-        folder: Path,
-        *flags: str,
-        command: Sequence[str] = WORKER,
-        env: Mapping[str, str] | None = None,
-        **settings: object,
+        log_path: Path,
+        env: Mapping[str, str] | None,
+        settings: Mapping[str, object],
     ) -> None:
-        self.log = folder / f"node-{uuid.uuid4().hex[:8]}.log"
+        self.log = log_path
         named = {f"BUCKETLINE_{name.upper()}": str(value) for name, value in settings.items()}
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*command, "-n", f"{self.log.stem}@localhost", *flags],
+                command,
                 env={**os.environ, "BUCKETLINE_REDIS_URL": url, **named, **(env or {})},
-                cwd=folder,
+                cwd=self.log.parent,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        self.name = f"{self.log.stem}@localhost"
 
     def __enter__(self) -> Self:
         return self
@@ -146,3 +145,46 @@ class Node:
         lines = self.log.read_text().splitlines(keepends=True)
         logged = [json.loads(line) for line in lines if line[0] == "{" and line[-1] == "\n"]
         return [event for event in logged if event["event"] == name]
+
+
+class Node(Process):
+    """A worker. Keyword arguments are settings."""
+
+    def __init__(
+        self,
+        url: str,
+        folder: Path,
+        *flags: str,
+        command: Sequence[str] = WORKER,
+        env: Mapping[str, str] | None = None,
+        **settings: object,
+    ) -> None:
+        stem = f"node-{uuid.uuid4().hex[:8]}"
+        self.name = f"{stem}@localhost"
+        super().__init__(
+            [*command, "-n", self.name, *flags], url, folder / f"{stem}.log", env, settings
+        )
+
+
+class Gateway(Process):
+    """A gateway on a free port. Entering waits until it listens."""
+
+    def __init__(
+        self,
+        url: str,
+        folder: Path,
+        *flags: str,
+        program: str = COMMAND,
+        env: Mapping[str, str] | None = None,
+        **settings: object,
+    ) -> None:
+        log_path = folder / f"gateway-{uuid.uuid4().hex[:8]}.log"
+        super().__init__([program, "gateway", "--port", "0", *flags], url, log_path, env, settings)
+
+    def __enter__(self) -> Self:
+        until(lambda: self.events("gateway.ready") or self.process.poll() is not None)
+        if not (ready := self.events("gateway.ready")):
+            raise RuntimeError(self.log.read_text())
+        self.port = ready[0]["port"]
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self

@@ -11,14 +11,17 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from benchmarks.rig import Job
+from config.names import MMARCO
 from examples.toy.tickets import HEADS, ticket
 from models.cache import build_once
 from models.checkpoint import Checkpoint
+from models.probe_texts import TRANSLATIONS
 from models.sources import TOY_BANK, TOY_CLASSIFIER
 
 CACHE = user_cache_path("bucketline") / "benchmarks"
 TINYBERT = "cross-encoder/ms-marco-TinyBERT-L2-v2"
 MINILM = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MXBAI = "mixedbread-ai/mxbai-rerank-xsmall-v1"
 
 
 @cache
@@ -49,6 +52,15 @@ def rerank(chance: random.Random, documents: int, words: int, overflow: str = "t
     query = " ".join(chance.choice(texts).split()[:8])
     kwargs = {"query": query, "documents": texts, "overflow": overflow, "raw_scores": True}
     return {"task": "tasks.rerank", "kwargs": kwargs}
+
+
+def rerank_in_any_language(chance: random.Random) -> Job:
+    """Five paragraphs of one language's words, in no order."""
+    facts = TRANSLATIONS[chance.choice(list(TRANSLATIONS))]
+    words = " ".join(fact.answer for fact in facts).split()
+    texts = [" ".join(chance.choices(words, k=chance.randint(60, 180))) for _ in range(5)]
+    kwargs = {"query": chance.choice(facts).question, "documents": texts, "raw_scores": True}
+    return {"task": "tasks.rerank", "kwargs": kwargs | {"overflow": "truncate"}}
 
 
 def classify(chance: random.Random, most_tickets: int = 1) -> Job:
@@ -105,8 +117,11 @@ class Workload:
 WORKLOADS = {
     "rerank-short": Workload(lambda: {"reranker": TINYBERT}, lambda c: rerank(c, 12, 25), 1500),
     "rerank-long": Workload(lambda: {"reranker": MINILM}, lambda c: rerank(c, 8, 115), 150),
+    "rerank-multi": Workload(lambda: {"reranker": MMARCO}, rerank_in_any_language, 120),
+    "rerank-deberta": Workload(lambda: {"reranker": MXBAI}, lambda c: rerank(c, 12, 25), 240),
+    # Random weights say nothing of rounding, so this is held to the peers' 16 bits.
     "classify-large": Workload(
-        lambda: {"classifier": decide_shape()}, lambda c: classify(c, 4), 100
+        lambda: {"classifier": decide_shape(), "precision": "half"}, lambda c: classify(c, 4), 100
     ),
     "classify-tiny": Workload(lambda: {"classifier": TOY_CLASSIFIER}, classify, 4000),
     "sample": Workload(lambda: {"prompt_bank": TOY_BANK}, draw, 16_000),

@@ -1,4 +1,4 @@
-"""Bucketline's client, job and result types, and errors. Imports nothing of the worker."""
+"""Bucketline's client, sampler, job and result types, and errors. Needs none of the worker."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bucketline.exchange import Finished
     from bucketline.jobs import Classify, Limits, Rerank, SamplePrompt, SamplePrompts
     from bucketline.results import Classification, Prompt, Ranking
+    from bucketline.sampler import PromptSampler
 
 __all__ = [
     "AsyncClient",
@@ -35,6 +36,7 @@ __all__ = [
     "Limits",
     "ModelUnavailable",
     "Prompt",
+    "PromptSampler",
     "Ranking",
     "Rerank",
     "ResultTimeout",
@@ -46,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """On demand: a model process needs the errors, and neither pydantic nor Redis."""
     if name in __all__:
-        for module in ("jobs", "results", "exchange", "client"):
+        for module in ("jobs", "results", "sampler", "exchange", "client"):
             if found := getattr(import_module(f"bucketline.{module}"), name, None):
                 return found
     raise AttributeError(f"module 'bucketline' has no attribute {name!r}")

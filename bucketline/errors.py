@@ -1,5 +1,7 @@
 """The ways a job can end without an answer. A class's name is the `exc_type` stored in Redis."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import ClassVar
 
 
@@ -30,7 +32,7 @@ class InferenceFailed(BucketlineError):
 
 
 class JobRevoked(BucketlineError):
-    """The job was revoked, or expired before it started."""
+    """The job was cancelled or revoked, or expired before it started."""
 
 
 class ResultTimeout(BucketlineError, TimeoutError):
@@ -41,3 +43,9 @@ def quoted(text: object, limit: int = 60) -> str:
     """Users' text for an error message: short, on one line, with no terminal escapes."""
     shown = repr(text[: limit + 1] if isinstance(text, str) else text)
     return shown if len(shown) <= limit + 2 else shown[:limit] + "…"
+
+
+def hint(name: object, known: Iterable[str]) -> str:
+    """The nearest other name, as the end of an error message."""
+    near = get_close_matches(str(name)[:60], [each for each in known if each != name], 1)
+    return f" (did you mean {near[0]}?)" if near else ""

@@ -7,54 +7,56 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import redis
+from pydantic_core import to_json
 
-from bucketline import wire
+from bucketline import scripts, wire
 from bucketline.address import RECONNECT
-from bucketline.errors import BucketlineError, InvalidJob, JobRevoked, ResultTimeout
+from bucketline.errors import BucketlineError, JobRevoked, ResultTimeout
 from bucketline.jobs import Job, Limits, parse_line
+from bucketline.layout import Layout
+from bucketline.options import Delivery
 from bucketline.results import result_type
+from bucketline.values import plain
 
 T = TypeVar("T")
 Command = tuple[Any, ...]
 Item = Job | Mapping[str, Any] | BucketlineError
 _CHUNK = 256
+_LIKELY_CAUSE = "Is a worker listening on its queue, with the same Redis settings?"
 _DOUBT_SECONDS = 1.0
-
-# A job with a stored SUCCESS is not queued again. Any other end is forgotten, and retried.
-_PUSH_UNLESS_DONE = (
-    wire.STATUS_LUA
-    + wire.AS_REPLY_LUA
-    + """
-for i = 1, #ARGV do
-  if status(redis.call('GET', KEYS[i + 1])) ~= 'SUCCESS' then
-    local pushed = redis.pcall('LPUSH', KEYS[1], ARGV[i])
-    if type(pushed) == 'table' then return as_reply(pushed) end
-    redis.call('DEL', KEYS[i + 1])
-  end
-end
-"""
-)
-
-
-class Options(TypedDict, total=False):
-    """How to send a job. None of these changes its answer."""
-
-    timeout: float | None  # seconds to wait for a result
-    queue: str
-    priority: int  # 0, the most urgent, to 9
-    expires: float | datetime | None  # seconds from now, or a time, by which it must have started
-    idempotency_key: str | None
+_CANCELLED_SECONDS = 86_400  # for so long, a cancelled job that is still queued will not run
 
 
 class Take(NamedTuple):
     """Ask the driver for up to this many of the caller's jobs. Fewer means there are no more."""
 
     most: int
+
+
+class Bulk(NamedTuple):
+    """A command whose reply says nothing of its items, so that more may join them."""
+
+    head: Command
+    items: Sequence[Any]
+
+
+class AtResults(NamedTuple):
+    """A command for the results' database."""
+
+    command: Command
+
+
+class Watch(NamedTuple):
+    """Read a job's state. A driver may go on reading it, until the job ends or `until`."""
+
+    key: str
+    since: float  # both on the monotonic clock
+    until: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +75,10 @@ class Finished:
         return result_type(self.task).validate_python(self.json)
 
 
-# A command is sent and its reply comes back, a float is slept, a `Finished` goes to the caller.
-Steps = Generator[Command | float | Take | Finished, Any, T]
+# A request is sent and its reply comes back, a float is slept, a `Finished` goes to the caller.
+Request = Command | Bulk | AtResults | Watch
+Step = Request | float | Take | Finished
+Steps = Generator[Step, Any, T]
 
 
 class Sent(NamedTuple):
@@ -84,7 +88,7 @@ class Sent(NamedTuple):
     message: bytes = b""
 
 
-def resume(steps: Steps[None], reply: Any) -> Command | float | Take | Finished | None:
+def resume(steps: Steps[None], reply: Any) -> Step | None:
     """The next step, or None at the end. An exception is raised where the last step stands."""
     try:
         return steps.throw(reply) if isinstance(reply, Exception) else steps.send(reply)
@@ -92,33 +96,58 @@ def resume(steps: Steps[None], reply: Any) -> Command | float | Take | Finished 
         return None
 
 
-def push_one(job: Job, options: Options, limits: Limits | None) -> tuple[Sent, Command]:
-    sent = _prepare(job, options, limits)
-    return sent, _push([sent], options)
+def poll_pause(waited: float) -> float:
+    """Polling adds at most an eighth to the time waited, and asks little of Redis."""
+    return min(max(waited / 8, 0.0005), 0.25)
 
 
-def wait(job: Sent, timeout: float | None) -> Steps[None]:
-    clock = _Clock(timeout, f"job {job.id}")
+def shortest_pause(jobs: int) -> float:
+    """Between looks at so many jobs, so that looking takes a small part of the time."""
+    return min(jobs * 2e-5, 0.005)
+
+
+def push_one(
+    layout: Layout, job: Job, delivery: Delivery, limits: Limits | None
+) -> tuple[Sent, Bulk]:
+    sent = _prepare(job, delivery, limits)
+    return sent, _push(layout, [sent], delivery)
+
+
+def cancel(layout: Layout, job_id: str) -> Command:
+    error = wire.exception("celery.exceptions", "TaskRevokedError", "cancelled")
+    state = to_json(wire.state("REVOKED", error, job_id))
+    return ("EVAL", _script(layout, scripts.CANCEL), 0, job_id, state, _CANCELLED_SECONDS)
+
+
+def forget(layout: Layout, job_id: str) -> Bulk:
+    return Bulk(("EVAL", _script(layout, scripts.FORGET), 0), [job_id])
+
+
+def wait(layout: Layout, job: Sent, timeout: float | None) -> Steps[None]:
+    clock, key = _Clock(timeout, f"job {job.id}"), layout.results + job.id
     while True:
-        stored = yield from clock.insist(("GET", wire.RESULT_PREFIX + job.id))
+        stored = yield from clock.insist(clock.watch(key))
         if finished := _finished(job, stored):
             yield finished
             return
         if clock.is_in_doubt():
-            yield from _leave_replica(job, clock)
+            yield from _leave_replica(key, clock)
         yield clock.pause()
 
 
 def stream(
-    options: Options, limits: Limits | None, window: int, on_wait: Callable[[], None] | None
+    layout: Layout,
+    delivery: Delivery,
+    limits: Limits | None,
+    window: int,
+    on_wait: Callable[[], None] | None,
 ) -> Steps[None]:
     """Keep up to `window` jobs in Redis, and hand over their ends in the order they came in."""
-    if window < 1:
+    if (window := plain(window)) < 1:
         raise ValueError("window must be at least 1")
-    key = _list_for(options)
     yield ("PING",)  # a wrong address fails now, and only a later outage is waited out
     pending: deque[Sent | Finished] = deque()
-    clock, more = _Clock(options["timeout"], "the next job of the stream"), True
+    clock, more = _Clock(delivery.timeout, "the next job of the stream"), True
     unseen: Sent | None = None  # a job that was nowhere in Redis at the last look
     while more or pending:
         while more and window - len(pending) >= (size := min(_CHUNK, -(-window // 2))):
@@ -127,17 +156,17 @@ def stream(
             for item in items:
                 try:
                     job = _as_job(item)
-                    fresh.append(_prepare(job, options, limits))
+                    fresh.append(_prepare(job, delivery, limits))
                     pending.append(fresh[-1])
                 except BucketlineError as error:
                     pending.append(Finished(None, None, error=error))
             clock.restart()
             if fresh:
-                yield from clock.insist(_push(fresh, options))
+                yield from clock.insist(_push(layout, fresh, delivery))
         asked = {n: job for n, job in enumerate(islice(pending, _CHUNK)) if isinstance(job, Sent)}
         if asked:
-            keys = [wire.RESULT_PREFIX + job.id for job in asked.values()]
-            replies = yield from clock.insist(("MGET", *keys))
+            keys = [layout.results + job.id for job in asked.values()]
+            replies = yield from clock.insist(AtResults(("MGET", *keys)))
             for (position, sent), stored in zip(asked.items(), replies, strict=True):
                 if stored:
                     pending[position] = _finished(sent, stored) or sent
@@ -151,32 +180,35 @@ def stream(
         elif on_wait:
             on_wait()
         if pending and isinstance(head := pending[0], Sent) and clock.is_in_doubt():
-            if (yield from _is_under_way(head, key, clock)):
+            if (yield from _is_under_way(layout, head, delivery, clock)):
                 unseen = None
             elif head is not unseen:  # it may be on its way from the list to a node
                 unseen = head
             else:  # its result has expired, or Redis has lost its data
                 unfinished = [job for job in pending if isinstance(job, Sent)]
                 for start in range(0, len(unfinished), _CHUNK):
-                    again = _push_unless_done(unfinished[start : start + _CHUNK], options)
+                    again = _push_unless_done(layout, unfinished[start : start + _CHUNK], delivery)
                     yield from clock.insist(again)
         if pending and handed < min(_CHUNK, window) // 2:
-            yield max(clock.pause(), min(len(pending) * 2e-5, 0.005))
+            yield max(clock.pause(), shortest_pause(len(pending)))
 
 
-def _is_under_way(job: Sent, key: str, clock: "_Clock") -> Steps[bool]:
-    yield from _leave_replica(job, clock)
+def _is_under_way(layout: Layout, job: Sent, delivery: Delivery, clock: "_Clock") -> Steps[bool]:
+    yield from _leave_replica(layout.results + job.id, clock)
+    if layout.result_db != layout.db:  # the broker's connection is another, and must leave too
+        yield from clock.ask(("DEL", layout.own("unused")), None)
+    key = layout.list_for(delivery.queue, delivery.priority)
     if (yield from clock.ask(("LPOS", key, job.message, "RANK", -1), 0)) is not None:
         return True
-    for index in (wire.RUNNING, wire.SCHEDULED_IDS):
-        if (yield from clock.ask(("HEXISTS", index, job.id), True)):
+    for index in ("running", "schedule:ids"):
+        if (yield from clock.ask(("HEXISTS", layout.own(index), job.id), True)):
             return True
     return False
 
 
-def _leave_replica(job: Sent, clock: "_Clock") -> Steps[None]:
+def _leave_replica(key: str, clock: "_Clock") -> Steps[None]:
     """A former primary goes on answering reads. GETEX counts as a write, and so reconnects."""
-    yield from clock.ask(("GETEX", wire.RESULT_PREFIX + job.id), None)
+    yield from clock.ask(AtResults(("GETEX", key)), None)
 
 
 class _Clock:
@@ -187,6 +219,9 @@ class _Clock:
     def restart(self) -> None:
         self._started, self._next_doubt = time.monotonic(), _DOUBT_SECONDS
 
+    def watch(self, key: str) -> Watch:
+        return Watch(key, self._started, self._started + min(self._next_doubt, self._timeout))
+
     def is_in_doubt(self) -> bool:
         """True now and then during a long wait, and ever more seldom."""
         waited = time.monotonic() - self._started
@@ -194,25 +229,24 @@ class _Clock:
             self._next_doubt = waited + min(max(waited / 4, _DOUBT_SECONDS), 10)
         return is_due
 
-    def ask(self, command: Command, if_refused: Any) -> Steps[Any]:
+    def ask(self, request: Request, if_refused: Any) -> Steps[Any]:
         """For what a narrow ACL need not allow."""
         try:
-            return (yield from self.insist(command))
+            return (yield from self.insist(request))
         except redis.ResponseError:
             return if_refused
 
-    def pause(self, cause: str = "Is a worker listening on its queue?") -> float:
-        """Polling adds at most an eighth to the time waited, and asks little of Redis."""
+    def pause(self, cause: str = _LIKELY_CAUSE) -> float:
         waited = time.monotonic() - self._started
         if waited >= self._timeout:
             raise ResultTimeout(f"no result for {self._what} in {self._timeout:g} s. {cause}")
-        return min(max(waited / 8, 0.0005), 0.25, self._timeout - waited)
+        return min(poll_pause(waited), self._timeout - waited)
 
-    def insist(self, command: Command) -> Steps[Any]:
-        """Send a command until Redis answers. A job pushed twice is still computed once."""
+    def insist(self, request: Request) -> Steps[Any]:
+        """Send a request until Redis answers. A job pushed twice is still computed once."""
         while True:
             try:
-                return (yield command)
+                return (yield request)
             except redis.AuthenticationError:
                 raise
             except RECONNECT as error:
@@ -225,20 +259,18 @@ def _as_job(item: Item) -> Job:
     return item if isinstance(item, Job) else parse_line(item)
 
 
-def _prepare(job: Job, options: Options, limits: Limits | None) -> Sent:
+def _prepare(job: Job, delivery: Delivery, limits: Limits | None) -> Sent:
     arguments = job.__pydantic_serializer__.to_json(job, exclude_defaults=True)
-    if (key := options.get("idempotency_key")) is None:
+    if (key := delivery.idempotency_key) is None:
         job_id = str(uuid.uuid4())
     else:
         # The arguments are part of the id, so one key can never return another job's answer.
         digest = hashlib.sha256(f"{key!a} {job.task_name} ".encode() + arguments).digest()
         job_id = str(uuid.UUID(bytes=digest[:16], version=5))
-    expires = options.get("expires")
-    if isinstance(expires, int | float):
-        expires = datetime.now(UTC) + timedelta(seconds=expires)
-    when = expires.astimezone(UTC).isoformat() if expires else None
+    expires = delivery.expiry()
+    when = expires.isoformat() if expires else None
     message = wire.message(
-        job.task_name, job_id, arguments, options["queue"], options.get("priority", 0), when
+        job.task_name, job_id, arguments, delivery.queue, delivery.priority, when, delivery.headers
     )
     if limits:
         job.check(limits)
@@ -246,24 +278,22 @@ def _prepare(job: Job, options: Options, limits: Limits | None) -> Sent:
     return Sent(job_id, job.task_name, expires.timestamp() if expires else math.inf, message)
 
 
-def _list_for(options: Options) -> str:
-    queue, priority = options["queue"], options.get("priority", 0)
-    if not isinstance(queue, str) or not queue:
-        raise InvalidJob("queue: must be a name")
-    if not isinstance(priority, int) or not 0 <= priority <= 9:
-        raise InvalidJob("priority: must be a whole number from 0, the most urgent, to 9")
-    return wire.queue_lists(queue)[priority // 3]
+def _push(layout: Layout, jobs: Sequence[Sent], delivery: Delivery) -> Bulk:
+    if delivery.idempotency_key is not None:
+        return _push_unless_done(layout, jobs, delivery)
+    key = layout.list_for(delivery.queue, delivery.priority)
+    return Bulk(("LPUSH", key), [job.message for job in jobs])
 
 
-def _push(jobs: Sequence[Sent], options: Options) -> Command:
-    if options.get("idempotency_key") is None:
-        return ("LPUSH", _list_for(options), *(job.message for job in jobs))
-    return _push_unless_done(jobs, options)
+def _push_unless_done(layout: Layout, jobs: Sequence[Sent], delivery: Delivery) -> Bulk:
+    key = layout.list_for(delivery.queue, delivery.priority)
+    pairs = [part for job in jobs for part in (job.id, job.message)]
+    return Bulk(("EVAL", _script(layout, scripts.PUSH_UNLESS_DONE), 1, key), pairs)
 
 
-def _push_unless_done(jobs: Sequence[Sent], options: Options) -> Command:
-    keys = [_list_for(options), *(wire.RESULT_PREFIX + job.id for job in jobs)]
-    return ("EVAL", _PUSH_UNLESS_DONE, len(keys), *keys, *(job.message for job in jobs))
+@cache
+def _script(layout: Layout, body: str) -> str:
+    return layout.lua + scripts.SHARED + body
 
 
 def _finished(job: Sent, stored: bytes | None) -> Finished | None:

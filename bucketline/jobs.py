@@ -2,9 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
-from numbers import Integral
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -18,9 +16,11 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import ErrorDetails, PydanticSerializationError, to_json
+from pydantic_core import ErrorDetails, PydanticSerializationError, to_json, to_jsonable_python
+from typing_extensions import Self
 
-from bucketline.errors import InvalidJob, JobTooLarge, quoted
+from bucketline.errors import InvalidJob, JobTooLarge, hint, quoted
+from bucketline.values import plain
 
 
 class Limits(BaseModel):
@@ -42,21 +42,21 @@ class Limits(BaseModel):
             )
 
 
-def _not_blank(text: str) -> str:
-    if not text.strip():
+def _not_blank(text: object) -> object:
+    if isinstance(text := text if type(text) is str else plain(text), str) and not text.strip():
         raise ValueError("must not be blank")
     return text
 
 
 def _exact_whole(value: object) -> object:
-    if isinstance(value, bool):
+    """pydantic would read a NumPy integer through a float, and round a large one."""
+    if type(value) is not int and isinstance(value := plain(value), bool):
         raise ValueError("must be a whole number, not true or false")
-    # pydantic would read a NumPy integer through a float, and round a large one.
-    return int(value) if isinstance(value, Integral) else value
+    return value
 
 
 def _episode(value: object) -> object:
-    return str(value) if type(value) is int else value
+    return str(value) if type(value := plain(value)) is int else value
 
 
 def _distinct(labels: list[str]) -> list[str]:
@@ -67,7 +67,7 @@ def _distinct(labels: list[str]) -> list[str]:
 
 def _mended(text: Any) -> Any:
     """Half of a surrogate pair, as is left where JavaScript cuts a string, reads as U+FFFD."""
-    if not isinstance(text, str) or text.isascii():
+    if not isinstance(text := text if type(text) is str else plain(text), str) or text.isascii():
         return text
     try:
         text.encode()
@@ -77,34 +77,43 @@ def _mended(text: Any) -> Any:
 
 
 def _storable(document: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(document.get("text"), str):
+    if not isinstance(text := _mended(document.get("text")), str):
         raise ValueError("an object needs a string under 'text'")
-    document = document | {"text": _mended(document["text"])}
+    document = document | {"text": text}
     try:
         to_json(document)
     except PydanticSerializationError:
-        raise ValueError("holds half of a surrogate pair, or a value that is not JSON") from None
+        try:
+            document = to_jsonable_python(document, fallback=plain)
+            to_json(document)
+        except (ValueError, TypeError, PydanticSerializationError):
+            raise ValueError(
+                "holds half of a surrogate pair, or a value that is not JSON"
+            ) from None
     return document
 
 
 def _shape(value: object) -> str | None:
-    for kind, tag in ((str, "<string>"), (dict, "<object>"), ((list, tuple), "<list>")):
-        if isinstance(value, kind):
-            return tag
-    return None
+    if isinstance(value, str):
+        return "<string>"
+    if isinstance(value, (list, tuple)):
+        return "<list>"
+    return "<object>" if isinstance(value, dict) else None
 
 
 def _by_shape(expected: str) -> Discriminator:
     return Discriminator(_shape, custom_error_type="shape", custom_error_message=expected)
 
 
+_PLAIN = BeforeValidator(plain)
 # A length bound makes pydantic decode the string, which refuses half of a surrogate pair.
-Text = Annotated[str, Field(strict=True, min_length=0)]
-Prose = Annotated[Text, BeforeValidator(_mended)]  # what only a model reads
-Name = Annotated[Text, AfterValidator(_not_blank)]
+_String = Annotated[str, Field(strict=True, min_length=0)]
+Text = Annotated[_String, _PLAIN]
+Prose = Annotated[_String, BeforeValidator(_mended)]  # what only a model reads
+Name = Annotated[_String, BeforeValidator(_not_blank)]
 Whole = Annotated[int, BeforeValidator(_exact_whole)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_exact_whole)]
-Flag = Annotated[bool, Field(strict=True)]
+Flag = Annotated[bool, Field(strict=True), _PLAIN]
 Overflow = Literal["chunk", "truncate", "error"]
 Split = Literal["train", "unseen", "canonical"]
 LabelList = Annotated[list[Name], Field(min_length=1, fail_fast=True), AfterValidator(_distinct)]
@@ -112,11 +121,13 @@ LabelMap = Annotated[dict[Name, Prose], Field(min_length=1)]
 Labels = Annotated[
     Annotated[LabelList, Tag("<list>")] | Annotated[LabelMap, Tag("<object>")],
     _by_shape("must be a list of labels, or a map of label to description"),
+    _PLAIN,
 ]
 Document = Annotated[
     Annotated[Prose, Tag("<string>")]
     | Annotated[dict[str, Any], AfterValidator(_storable), Tag("<object>")],
     _by_shape("must be a string, or an object with 'text'"),
+    _PLAIN,
 ]
 
 
@@ -143,11 +154,12 @@ class Job(Arguments):
                 raise InvalidJob(f"{min(twice)}: given both by position and by keyword")
             kwargs = {**positional, **kwargs}
         try:
-            return cls.model_validate(kwargs)
+            job: Self = cls.__pydantic_validator__.validate_python(kwargs)
         except ValidationError as error:
             faults = error.errors(include_url=False, include_input=False, include_context=False)
             faults.sort(key=lambda fault: fault["type"] != "extra_forbidden")
             raise InvalidJob("; ".join(map(cls._explain, faults[:3]))) from None
+        return job
 
     @classmethod
     def _explain(cls, fault: ErrorDetails) -> str:
@@ -157,9 +169,8 @@ class Job(Arguments):
             for part in parts
         ).lstrip(".")
         if fault["type"] == "extra_forbidden":
-            known = [*cls.model_fields, *Head.model_fields, *SamplePrompt.model_fields]
-            near = get_close_matches(str(parts[-1])[:60], known, 1)
-            return f"{field}: unknown argument" + (f" (did you mean {near[0]}?)" if near else "")
+            holder = cls if len(parts) == 1 else Head if parts[0] == "tasks" else SamplePrompt
+            return f"{field}: unknown argument{hint(parts[-1], holder.model_fields)}"
         if fault["type"] == "string_unicode":
             return f"{field or 'a name'}: holds half of a surrogate pair, which is not text"
         return f"{field or 'arguments'}: {fault['msg'].removeprefix('Value error, ')}"
@@ -173,9 +184,9 @@ class Head(Arguments):
 
     labels: Labels
     multi_label: Flag = False
-    cls_threshold: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
+    cls_threshold: Annotated[float, Field(strict=True, ge=0, le=1), _PLAIN] = 0.5
     top_k: Count | None = None
-    class_act: Literal["auto", "softmax", "sigmoid"] = "auto"
+    class_act: Annotated[Literal["auto", "softmax", "sigmoid"], _PLAIN] = "auto"
     prompt: Prose | None = None
     examples: Annotated[list[tuple[Prose, Text]], Field(fail_fast=True)] | None = None
     label_descriptions: dict[Text, Prose] | None = None
@@ -183,7 +194,9 @@ class Head(Arguments):
     @model_validator(mode="before")
     @classmethod
     def _from_bare_labels(cls, value: object) -> object:
-        whole = isinstance(value, cls) or (isinstance(value, dict) and "labels" in value)
+        if isinstance(value, list):  # asked first, since abstract classes are slow to say no
+            return {"labels": value}
+        whole = (isinstance(value, Mapping) and "labels" in value) or isinstance(value, cls)
         return value if whole else {"labels": value}
 
     def descriptions(self) -> dict[str, str]:
@@ -191,9 +204,10 @@ class Head(Arguments):
         return self.labels if isinstance(self.labels, dict) else self.label_descriptions or {}
 
     def characters(self) -> int:
-        described = self.descriptions().values()
-        examples = (text for example in self.examples or () for text in example)
-        return sum(map(len, (*self.labels, *described, *examples, self.prompt or "")))
+        texts = [*self.labels, *self.descriptions().values(), self.prompt or ""]
+        for example in self.examples or ():
+            texts += example
+        return sum(map(len, texts))
 
 
 AnyHead = Annotated[
@@ -209,15 +223,15 @@ class Classify(Job):
     text: Prose
     tasks: Annotated[dict[Name, AnyHead], Field(min_length=1)] | None = None
     model: Text | None = None
-    overflow: Overflow = "chunk"
+    overflow: Annotated[Overflow, _PLAIN] = "chunk"
 
     def check(self, limits: Limits) -> None:
-        tasks = self.tasks or {}
-        heads = tasks.values()
+        tasks, labels, schema = self.tasks or {}, 0, 0
+        for name, head in tasks.items():
+            labels, schema = labels + len(head.labels), schema + len(name) + head.characters()
         limits.require("max_text_chars", len(self.text), "characters in text")
-        limits.require("max_heads", len(heads), "heads in tasks")
-        limits.require("max_labels", sum(len(head.labels) for head in heads), "labels in tasks")
-        schema = sum(map(len, tasks)) + sum(head.characters() for head in heads)
+        limits.require("max_heads", len(tasks), "heads in tasks")
+        limits.require("max_labels", labels, "labels in tasks")
         limits.require("max_text_chars", schema, "characters in tasks")
 
 
@@ -227,12 +241,12 @@ class Rerank(Job):
     task_name = "tasks.rerank"
 
     query: Prose
-    documents: Annotated[list[Document], Field(fail_fast=True)]
+    documents: Annotated[list[Document], Field(fail_fast=True), _PLAIN]
     top_n: Count | None = None
     return_documents: Flag = False
     raw_scores: Flag = False
     model: Text | None = None
-    overflow: Overflow = "chunk"
+    overflow: Annotated[Overflow, _PLAIN] = "chunk"
 
     def texts(self) -> list[str]:
         return [item if isinstance(item, str) else item["text"] for item in self.documents]
@@ -241,7 +255,7 @@ class Rerank(Job):
         limits.require("max_text_chars", len(self.query), "characters in query")
         limits.require("max_documents", len(self.documents), "documents")
         lengths = list(map(len, self.texts()))
-        if longest := max(lengths, default=0):
+        if lengths and (longest := max(lengths)) > limits.max_text_chars:
             field = f"documents[{lengths.index(longest)}]"
             limits.require("max_text_chars", longest, f"characters in {field}")
 
@@ -253,14 +267,14 @@ class SamplePrompt(Job):
 
     task: Text
     canonical: Text
-    episode_uid: Annotated[Text, BeforeValidator(_episode, json_schema_input_type=str | int)]
+    episode_uid: Annotated[_String, BeforeValidator(_episode, json_schema_input_type=str | int)]
     frame_index: Whole
     epoch: Whole = 0
     draw_index: Whole = 0
-    split: Split = "train"
+    split: Annotated[Split, _PLAIN] = "train"
     seed: Whole | None = None
     bank: Text | None = None
-    bank_digest: Annotated[Text, Field(pattern="^[0-9a-fA-F]{1,64}$")] | None = None
+    bank_digest: Annotated[_String, Field(pattern="^[0-9a-fA-F]{1,64}$"), _PLAIN] | None = None
 
     def check(self, limits: Limits) -> None:
         limits.require("max_text_chars", len(self.episode_uid), "characters in episode_uid")

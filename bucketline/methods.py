@@ -1,10 +1,13 @@
 """One typed method for each kind of job, shared by both clients and their `submit`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, TypeVar
+from uuid import UUID
 
-from bucketline.exchange import Options
+from typing_extensions import Unpack
+
 from bucketline.jobs import Classify, Job, Overflow, Rerank, SamplePrompt, SamplePrompts, Split
+from bucketline.options import Options
 
 ForClassify = TypeVar("ForClassify")
 ForRerank = TypeVar("ForRerank")
@@ -51,7 +54,7 @@ class Methods(Generic[ForClassify, ForRerank, ForPrompt, ForPrompts]):
         self,
         task: str,
         canonical: str,
-        episode_uid: str | int,
+        episode_uid: str | int | UUID,
         frame_index: int,
         epoch: int = 0,
         draw_index: int = 0,

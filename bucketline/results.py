@@ -9,7 +9,7 @@ from bucketline.jobs import Classify, Rerank, SamplePrompt, SamplePrompts
 
 
 class Result(BaseModel):
-    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True, protected_namespaces=())
 
 
 class Meta(Result):
@@ -22,6 +22,7 @@ class Meta(Result):
     tokens: int
     rows: int
     truncated: bool
+    queue_ms: float | None = None
     wait_ms: float
     encode_ms: float
     model_ms: float

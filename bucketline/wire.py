@@ -1,8 +1,10 @@
 """Celery's formats in Redis: queue lists, messages and result keys."""
 
 import json
+import time
 from binascii import b2a_base64
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timezone
 from typing import Any
 
 from pydantic_core import to_json
@@ -12,36 +14,21 @@ from bucketline import errors
 DEFAULT_QUEUE = "bucketline"
 CELERY_QUEUE = "celery"  # Celery's default, where other apps may have tasks
 RESULT_PREFIX = "celery-task-meta-"
-RUNNING = "bucketline:running"
-SCHEDULED_IDS = "bucketline:schedule:ids"
+PRIORITY_STEPS = (0, 3, 6, 9)
 PRIORITY_SEPARATOR = "\x06\x16"
 FINISHED = frozenset({"SUCCESS", "FAILURE", "REVOKED"})
+ENQUEUED = "enqueued_at"  # our header for when a message was sent, in seconds since 1970
+STARTED_BEGINS = b'{"status":"STARTED"'
 _ERRORS: dict[str, type[errors.BucketlineError]] = {
     error.__name__: error for error in errors.BucketlineError.__subclasses__()
 } | {"TaskRevokedError": errors.JobRevoked}
 
-# Lua, shared by the client's and the worker's scripts: the state in a stored result.
-STATUS_LUA = """
-local function status(stored)
-  if not stored then return nil end
-  local first = string.match(stored, '^{"status": ?"(%u+)"')
-  if first then return first end
-  local ok, decoded = pcall(cjson.decode, stored)
-  return ok and type(decoded) == 'table' and decoded.status or nil
-end
-"""
-# Lua: an error from `redis.pcall` as a script's reply. Redis 6 puts words before its code, and
-# clients would then not know it for a replica's.
-AS_REPLY_LUA = """
-local function as_reply(failure)
-  return {err = string.match(failure.err, '^@user_script: ?%d+: %-(.*)') or failure.err}
-end
-"""
 
-
-def queue_lists(queue: str) -> list[str]:
-    """The four lists of a queue, most urgent first: priorities 0-2, 3-5, 6-8 and 9."""
-    return [queue, *(f"{queue}{PRIORITY_SEPARATOR}{step}" for step in (3, 6, 9))]
+def queue_lists(
+    queue: str, steps: Iterable[int] = PRIORITY_STEPS, sep: str = PRIORITY_SEPARATOR
+) -> list[str]:
+    """A queue's list for each step of priority."""
+    return [f"{queue}{sep}{step}" if step else queue for step in steps]
 
 
 def message(
@@ -51,11 +38,13 @@ def message(
     queue: str = DEFAULT_QUEUE,
     priority: int = 0,
     expires: str | None = None,
+    more_headers: Mapping[str, Any] | None = None,
 ) -> bytes:
     """A task message in Celery's protocol 2."""
+    headers = {"task": task, "id": job_id, "expires": expires, ENQUEUED: time.time()}
     return to_json(
         {
-            "headers": {"task": task, "id": job_id, "expires": expires},
+            "headers": {**headers, **more_headers} if more_headers else headers,
             "content-type": "application/json",
             "content-encoding": "utf-8",
             "properties": {
@@ -69,10 +58,27 @@ def message(
     )
 
 
+def state(status: str, result: Any, job_id: str, children: Any = ()) -> dict[str, Any]:
+    """What Celery stores under a job's id."""
+    return {
+        "status": status,  # first, where the scripts look for it
+        "result": result,
+        "traceback": None,
+        "children": children,
+        "date_done": datetime.now(timezone.utc) if status in FINISHED else None,
+        "task_id": job_id,
+    }
+
+
+def exception(module: str, name: str, text: str) -> dict[str, Any]:
+    """The result of a FAILURE or REVOKED."""
+    return {"exc_type": name, "exc_message": [text], "exc_module": module}
+
+
 def finished_state(stored: bytes | None) -> dict[str, Any] | None:
     """A stored result, if the job has ended."""
-    state: dict[str, Any] | None = json.loads(stored) if stored else None
-    return state if state and state["status"] in FINISHED else None
+    found: dict[str, Any] | None = json.loads(stored) if stored else None
+    return found if found and found["status"] in FINISHED else None
 
 
 def stored_error(result: Mapping[str, Any]) -> errors.BucketlineError:

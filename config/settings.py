@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,6 +19,7 @@ from pydantic import (
     SecretStr,
     Tag,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
@@ -26,6 +28,8 @@ from pydantic_settings.exceptions import SettingsError as UnreadableVariable
 from bucketline.address import DEFAULT_URL, Address
 from bucketline.errors import BucketlineError, quoted
 from bucketline.jobs import Limits
+from bucketline.layout import Layout, database_on, read_options
+from config.environment import celery_urls, is_service_link
 from config.names import (
     DECIDE,
     DEFAULT,
@@ -78,12 +82,29 @@ SourceOrTable = Annotated[
 ]
 
 
+TransportOptions = Annotated[dict[str, Any], NoDecode, BeforeValidator(read_options)]
+
+
+class _Variables(EnvSettingsSource):
+    def __init__(self, settings: type[BaseSettings]) -> None:
+        super().__init__(settings)
+        self.env_vars = {
+            name: value for name, value in self.env_vars.items() if not is_service_link(name, value)
+        }
+
+
 class Settings(Limits, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True
     )
 
     redis_url: SecretStr = SecretStr(DEFAULT_URL)
+    result_url: SecretStr | None = None
+    transport_options: TransportOptions = Field(default_factory=dict)
+    result_transport_options: TransportOptions = Field(default_factory=dict)
+    track_started: bool = False
+    result_extended: bool = False
+
     classifier: Annotated[SourceOrTable, NoDecode] = DECIDE
     reranker: Annotated[SourceOrTable, NoDecode] = "cross-encoder/ms-marco-TinyBERT-L2-v2"
     prompt_bank: str | None = None
@@ -96,8 +117,8 @@ class Settings(Limits, BaseSettings):
     runtime: Literal["auto", "coreml", "openvino"] = "auto"
     precision: Precision = "auto"
     threads: PositiveInt | None = None
-    compute_units: Literal["ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY"] = "ALL"
-    coreml_packages: Literal["published", "build"] = "published"
+    compute_units: Literal["auto", "ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY"] = "auto"
+    coreml_packages: Literal["auto", "published", "build"] = "auto"
     coreml_memory_mb: PositiveInt | None = None
     cache_dir: Path = user_cache_path("bucketline")
 
@@ -111,6 +132,13 @@ class Settings(Limits, BaseSettings):
     metrics_port: Annotated[int, Field(ge=0, le=65535)] = 0  # 0 is off
     metrics_host: str = "127.0.0.1"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **__: Any
+    ) -> tuple[Any, ...]:
+        return init_settings, _Variables(settings_cls)
 
     @field_validator("redis_url")
     @classmethod
@@ -118,7 +146,21 @@ class Settings(Limits, BaseSettings):
         Address.parse(url.get_secret_value())
         return url
 
-    @field_validator("preload", mode="before")
+    @field_validator("result_url")
+    @classmethod
+    def _is_on_the_broker(cls, url: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if url and (broker := info.data.get("redis_url")):
+            database_on(Address.parse(broker.get_secret_value()), url.get_secret_value())
+        return url
+
+    @field_validator("api_keys")
+    @classmethod
+    def _keys_fit_a_header(cls, keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        if not all(re.fullmatch("[!-~]+", key.get_secret_value()) for key in keys):
+            raise ValueError("a key must be printable ASCII with no spaces, and not empty")
+        return keys
+
+    @field_validator("preload", "api_keys", mode="before")
     @classmethod
     def _split_on_commas(cls, value: object) -> object:
         return value.replace(",", " ").split() if isinstance(value, str) else value
@@ -148,6 +190,20 @@ class Settings(Limits, BaseSettings):
     @property
     def address(self) -> Address:
         return Address.parse(self.redis_url.get_secret_value())
+
+    @property
+    def layout(self) -> Layout:
+        url = self.result_url.get_secret_value() if self.result_url else None
+        return Layout.of(self.address, url, self.transport_options, self.result_transport_options)
+
+    def client_arguments(self) -> dict[str, Any]:
+        """For a `Client` or `AsyncClient` that reaches nodes with these settings."""
+        return {
+            "url": self.redis_url.get_secret_value(),
+            "result_url": (self.result_url or self.redis_url).get_secret_value(),
+            "transport_options": self.transport_options,
+            "result_transport_options": self.result_transport_options,
+        }
 
     @property
     def chose_reranker(self) -> bool:
@@ -198,13 +254,16 @@ class Settings(Limits, BaseSettings):
 def load_settings() -> Settings:
     """Read the settings, or raise `SettingsError` naming the one at fault."""
     file = os.environ.get(PREFIX + "CONFIG")
-    for variable in os.environ:
-        if variable.upper().startswith(PREFIX) and variable != PREFIX + "CONFIG":
+    for variable, value in os.environ.items():
+        is_ours = variable.upper().startswith(PREFIX) and not is_service_link(variable, value)
+        if is_ours and variable != PREFIX + "CONFIG":
             _require_known(variable[len(PREFIX) :].lower(), variable, PREFIX)
     from_file = _read_file(Path(file).expanduser()) if file else {}
     try:
-        from_environment = EnvSettingsSource(Settings)()
-        settings = Settings(**(from_file | from_environment))
+        from_environment = _Variables(Settings)()
+        ours = from_file | from_environment
+        url = ours.get("redis_url")
+        settings = Settings(**(celery_urls(url and str(url), DEFAULT_URL) | ours))
     except UnreadableVariable as error:
         raise SettingsError(f"{error}: a table of names is written as a JSON object") from None
     except ValidationError as error:

@@ -1,1 +1,1 @@
-"""Checkpoints, encoding, graphs, runtimes and the sampler. Knows no Celery or Redis."""
+"""Checkpoints, encoding, graphs and runtimes. Knows no Celery or Redis."""

@@ -3,21 +3,17 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from models.rows import Batch, Bucket, Row
+from models.rows import TOKEN_BYTES, Batch, Bucket, Row
 
 Owner = TypeVar("Owner")
 Key = TypeVar("Key")
 
-# A model call costs about as much as this many token slots, and a slot costs twice as much in a
-# lane of this length as in a very short one. Both are rough, and hold for small and large models.
-CALL_SLOTS = 64
-DOUBLING_LENGTH = 1024
 _GOOD_ENOUGH = 0.98
 # Jobs below each of these numbers of tokens queue apart from larger ones.
 SIZE_CLASSES = (4096, 32_768, 262_144)
@@ -43,6 +39,7 @@ class Entry(Generic[Owner]):
     index: int  # among its owner's rows
     row: Row
     length: int
+    markers: int
     taken: bool = False
 
 
@@ -54,61 +51,59 @@ class _Pool(Generic[Owner]):
 
     def __init__(self) -> None:
         self.by_age: deque[Entry[Owner]] = deque()
-        self.by_length: dict[int, deque[Entry[Owner]]] = {}
-        self.lengths = 0  # bit n is set while a row of n tokens waits
+        self.by_length: dict[int, deque[Entry[Owner]]] = defaultdict(deque)
+        self.lengths = 0  # bit n - 1 is set while a row of n tokens waits
         self.tokens = 0
 
-    def add(self, entry: Entry[Owner]) -> None:
-        self.by_age.append(entry)
-        if entry.length not in self.by_length:
-            self.by_length[entry.length] = deque()
-        self.by_length[entry.length].append(entry)
-        self.lengths |= 1 << entry.length
-        self.tokens += entry.length
+    def add(self, entries: Sequence[Entry[Owner]], tokens: int) -> None:
+        self.by_age += entries
+        self.tokens += tokens
+        for entry in entries:
+            if not (peers := self.by_length[entry.length]):
+                self.lengths |= 1 << entry.length - 1
+            peers.append(entry)
 
-    def remove(self, lanes: Lanes[Owner]) -> None:
-        for lane in lanes:
-            for entry in lane:
-                entry.taken = True
-                self.tokens -= entry.length
-                peers = self.by_length[entry.length]
-                peers.popleft()
-                if not peers:
-                    self.lengths ^= 1 << entry.length
-        while self.by_age and self.by_age[0].taken:
-            self.by_age.popleft()
+    def remove(self, entries: Sequence[Entry[Owner]], tokens: int) -> None:
+        self.tokens -= tokens
+        by_age, by_length = self.by_age, self.by_length
+        for entry in entries:
+            entry.taken = True
+            peers = by_length[entry.length]
+            peers.popleft()
+            if not peers:
+                self.lengths ^= 1 << entry.length - 1
+        while by_age and by_age[0].taken:
+            by_age.popleft()
 
-    def lanes(self, bucket: Bucket) -> Iterator[list[Entry[Owner]]]:
-        """Lanes as they would be filled: the oldest row, then always the longest that fits."""
+    def lanes(self, bucket: Bucket) -> Iterator[tuple[list[Entry[Owner]], int]]:
+        """Lanes as they would be filled, each with its tokens.
+
+        The oldest row comes first, and then always the longest that fits.
+        """
         used: dict[int, int] = {}  # how many rows of each length these lanes hold
-        unused = self.lengths
-        oldest: int | None = self.by_age[0].length
-        for _ in range(bucket.lanes):
+        by_length, unused, length = self.by_length, self.lengths, self.by_age[0].length
+        slots, lanes, most_markers, is_shared = bucket
+        for _ in range(lanes):
             lane: list[Entry[Owner]] = []
-            room, markers, longest = bucket.length, bucket.markers, bucket.length
-            while length := oldest or _longest_within(unused, longest):
-                oldest = None
-                peers, position = self.by_length[length], used.get(length, 0)
+            room, markers, longest = slots, most_markers, slots
+            while length or (length := (unused & (1 << longest) - 1).bit_length()):
+                peers, position = by_length[length], used.get(length, 0)
                 entry = peers[position]
-                if len(entry.row.markers) > markers:
+                if entry.markers > markers:
                     longest = length - 1
-                    continue
-                used[length] = position + 1
-                if position + 1 == len(peers):
-                    unused ^= 1 << length
-                lane.append(entry)
-                if not bucket.fixed:
-                    break
-                room, markers = room - length, markers - len(entry.row.markers)
-                longest = min(room, longest)
+                else:
+                    used[length] = position = position + 1
+                    if position == len(peers):
+                        unused ^= 1 << length - 1
+                    lane.append(entry)
+                    room -= length
+                    markers -= entry.markers
+                    if room < longest or not is_shared:
+                        longest = room if is_shared else 0
+                length = 0
             if not lane:
                 return
-            yield lane
-
-
-def _longest_within(lengths: int, limit: int) -> int:
-    """The highest bit set in `lengths` that is not above `limit`, or 0."""
-    return ((lengths & ((2 << limit) - 1)) | 1).bit_length() - 1
+            yield lane, slots - room
 
 
 class _Turns(Generic[Key]):
@@ -145,18 +140,23 @@ class Batcher(Generic[Owner]):
 
     The most urgent lines go first. Lines of one priority take equal turns, by tokens, and so do the
     size classes within a line, so that a job waits only behind jobs of about its own size. A batch
-    holds its class's oldest row, in the smallest bucket that fits it, unless waiting rows fill a
+    holds its class's oldest row, in the cheapest bucket that fits it, unless waiting rows fill a
     longer one so much better that it runs more tokens for the cost.
     """
 
-    def __init__(self, buckets: Sequence[Bucket]) -> None:
+    def __init__(self, costs: Mapping[Bucket, float]) -> None:
         self.tokens = 0
-        self._buckets = sorted(buckets)
-        self._most_slots = max(bucket.length * bucket.lanes for bucket in buckets)
-        self._options = lru_cache(512)(self._rank)
+        self.use(costs)
         self._lines: dict[int, _Turns[Line]] = defaultdict(_Turns)  # by priority
         self._classes: dict[Line, _Turns[int]] = defaultdict(_Turns)
         self._pools: dict[tuple[Line, int], _Pool[Owner]] = defaultdict(_Pool)
+
+    def use(self, costs: Mapping[Bucket, float]) -> None:
+        """The buckets from now on, each with what a full call of it costs."""
+        self._costs = costs
+        self._is_fixed = all(bucket.fixed for bucket in costs)
+        self._most_slots = max(bucket.slots for bucket in costs)
+        self._options = lru_cache(512)(self._rank)
 
     @property
     def modest_tokens(self) -> int:
@@ -172,15 +172,16 @@ class Batcher(Generic[Owner]):
 
     def add(self, owner: Owner, rows: Iterable[Row], line: Line = _ONLY_LINE) -> int:
         """Queue a job's rows, each of which must fit some bucket. Returns their tokens."""
-        entries = [Entry(owner, index, row, row.length) for index, row in enumerate(rows)]
-        if tokens := sum([entry.length for entry in entries]):
+        entries, tokens = [], 0
+        for index, row in enumerate(rows):
+            tokens += (length := len(row.tokens) // TOKEN_BYTES)
+            entries.append(Entry(owner, index, row, length, len(row.markers)))
+        if tokens:
             size = bisect_left(SIZE_CLASSES, tokens)
             self._lines[line.priority].add(line, tokens)
             self._classes[line].add(size, tokens)
             self.tokens += tokens
-            pool = self._pools[line, size]
-            for entry in entries:
-                pool.add(entry)
+            self._pools[line, size].add(entries, tokens)
         return tokens
 
     def take(self, share: float = math.inf) -> tuple[Batch, list[Entry[Owner]]]:
@@ -191,10 +192,9 @@ class Batcher(Generic[Owner]):
         line = self.next_line()
         size = self._classes[line].next()
         pool = self._pools[line, size]
-        bucket, lanes = self._plan(pool, int(min(share, pool.tokens, self._most_slots)))
-        pool.remove(lanes)
-        entries = [entry for lane in lanes for entry in lane]
-        tokens = sum([entry.length for entry in entries])
+        bucket, lanes, tokens = self._plan(pool, int(min(share, pool.tokens, self._most_slots)))
+        entries = list(chain.from_iterable(lanes))
+        pool.remove(entries, tokens)
         self._lines[line.priority].serve(line, tokens)
         self._classes[line].serve(size, tokens)
         self.tokens -= tokens
@@ -204,51 +204,54 @@ class Batcher(Generic[Owner]):
         """Forget the rows of some jobs."""
         for (line, size), old in list(self._pools.items()):
             pool = self._pools[line, size] = _Pool()
-            for entry in old.by_age:
-                if not entry.taken and not unwanted(entry.owner):
-                    pool.add(entry)
+            kept = [each for each in old.by_age if not each.taken and not unwanted(each.owner)]
+            pool.add(kept, sum([entry.length for entry in kept]))
             if dropped := old.tokens - pool.tokens:
                 self._lines[line.priority].remove(line, dropped)
                 self._classes[line].remove(size, dropped)
                 self.tokens -= dropped
 
-    def _plan(self, pool: _Pool[Owner], wanted: int) -> tuple[Bucket, Lanes[Owner]]:
+    def _plan(self, pool: _Pool[Owner], wanted: int) -> tuple[Bucket, Lanes[Owner], int]:
         oldest = pool.by_age[0]
         wanted = max(wanted, oldest.length)
         options = self._options(oldest.length, wanted)
-        fitting = (option for option in options if len(oldest.row.markers) <= option[2].markers)
-        if not self._buckets[0].fixed:
-            # A lane costs the same whatever it holds, so rows that fit a shorter bucket stay.
-            bucket = min(bucket for _, _, bucket in fitting)
-            lengths = (each.length for each in self._buckets if each.length < bucket.length)
-            shorter, lanes = max(lengths, default=0), pool.lanes(bucket)
-            return bucket, [next(lanes), *takewhile(lambda lane: lane[0].length > shorter, lanes)]
+        fitting = (option for option in options if oldest.markers <= option[2].markers)
+        if not self._is_fixed:
+            # A lane costs the same whatever it holds, so rows that fit a cheaper bucket stay.
+            cost, bucket = min((cost / bucket.lanes, bucket) for _, cost, bucket in fitting)
+            cheaper = (each for each, full in self._costs.items() if full / each.lanes < cost)
+            shorter = max(
+                (each.length for each in cheaper if each.length < bucket.length), default=0
+            )
+            lanes = pool.lanes(bucket)
+            taken = [next(lanes), *takewhile(lambda lane: lane[1] > shorter, lanes)]
+            return bucket, [lane for lane, _ in taken], sum([tokens for _, tokens in taken])
         best = 0.0
         for promise, cost, bucket in fitting:
             if best >= promise * _GOOD_ENOUGH:
                 break
-            filled = list(pool.lanes(bucket))
-            tokens = sum([entry.length for lane in filled for entry in lane])
+            filled, tokens, reach = [], 0, bucket.slots
+            for lane, held in pool.lanes(bucket):
+                if (reach := reach - bucket.length + held) <= best * cost:
+                    break  # with every other lane full, it would still lose
+                filled.append(lane)
+                tokens += held
             if (worth := min(tokens, wanted) / cost) > best:
-                best, plan = worth, (bucket, filled)
+                best, plan = worth, (bucket, filled, tokens)
         return plan
 
     def _rank(self, length: int, tokens: int) -> list[tuple[float, float, Bucket]]:
         """The buckets for a row, best first by the tokens they could run for their cost."""
-        ranked = []
-        for bucket in self._buckets:
-            if bucket.length >= length:
-                slots = bucket.length * bucket.lanes
-                cost = (slots + CALL_SLOTS) * (1 + bucket.length / DOUBLING_LENGTH)
-                ranked.append((min(slots, tokens) / cost, cost, bucket))
+        fitting = (each for each in self._costs.items() if each[0].length >= length)
+        ranked = [(min(bucket.slots, tokens) / cost, cost, bucket) for bucket, cost in fitting]
         return sorted(ranked, reverse=True)
 
 
 def batches(
     rows: Sequence[Row], buckets: Sequence[Bucket]
 ) -> Iterator[tuple[Batch, list[Entry[None]]]]:
-    """Every batch for a list of rows."""
-    batcher: Batcher[None] = Batcher(buckets)
+    """Every batch for a list of rows, where nothing has been timed."""
+    batcher: Batcher[None] = Batcher({bucket: bucket.slots for bucket in buckets})
     batcher.add(None, rows)
     while batcher.tokens:
         yield batcher.take()

@@ -73,9 +73,7 @@ def remember(path: Path, compute: Callable[[], Any]) -> Any:
     """A JSON value other than null, computed once. A read-only cache just does not keep it."""
     if (value := recall(path)) is not None:
         return value
-    with ExitStack() as held:
-        with suppress(OSError):
-            held.enter_context(locked(path))
+    with locked_if_writable(path):
         if (value := recall(path)) is None:
             value = compute()
             with suppress(OSError):
@@ -107,6 +105,27 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def locked_if_writable(path: Path) -> Iterator[None]:
+    with ExitStack() as held:
+        with suppress(OSError):
+            held.enter_context(locked(path))
+        yield
+
+
+def link_copies(folder: Path, root: Path, name: str) -> None:
+    """Make the folder's files of this name hard links to equal ones under `root`."""
+    for file in sorted(folder.rglob(name)):
+        with suppress(OSError):  # another process may be pruning, or the disk may have no links
+            for other in sorted(root.rglob(name)):
+                is_alike = other.stat().st_size == file.stat().st_size and not other.samefile(file)
+                if is_alike and sha256(other) == sha256(file):
+                    link = file.with_name(f".{name}.link")
+                    link.hardlink_to(other)
+                    link.replace(file)
+                    break
+
+
 def build_once(target: Path, build: Callable[[Path], object]) -> Path:
     """Have `build` create a folder at the path it is given, unless `target` is sound."""
     if not damaged(target):
@@ -136,9 +155,13 @@ def workspace(parent: Path, owner: object, *version: object) -> Path:
         _hold(folder, folder.stat().st_ino)
         store(folder / _OWNER, key(owner))  # which also dates the folder
         for other in parent.iterdir():
-            if _KEYED.fullmatch(other.name) and (
-                recall(other / _OWNER) == key(owner)
-                or other.stat().st_mtime < time.time() - _UNUSED_SECONDS
+            if (
+                other != folder
+                and _KEYED.fullmatch(other.name)
+                and (
+                    recall(other / _OWNER) == key(owner)
+                    or other.stat().st_mtime < time.time() - _UNUSED_SECONDS
+                )
             ):
                 _delete_unless_held(other)
     return folder

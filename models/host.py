@@ -1,76 +1,114 @@
-"""The model process: its arguments are inherited sockets, a lifeline and then the streams.
+"""The model process. Its connections are one for news, and one for each stream.
 
-It reads a `Request` from the first stream and answers with `Loaded` or `LoadFailure`. Then each
-stream takes a batch at a time and answers with an `Answer`. Any other trouble ends the process.
+It reads a `Request`, and answers with `Loaded` or `LoadFailure`. Then each stream takes a batch at
+a time and answers with an `Answer`, while a thread tunes. Any other trouble ends the process.
 """
 
-import ctypes
-import fcntl
 import math
 import os
-import signal
-import sys
+import queue
 import threading
 import time
-import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 
 from bucketline.errors import ModelUnavailable
-from models.protocol import Answer, LoadFailure, Preparing
-from models.rows import Batch, smallest_batch
-from models.runtimes import load_runtime
-from models.runtimes.base import Runtime, Stream
+from models import progress
+from models.child import attach
+from models.protocol import Answer, Keep, LoadFailure, Preparing, Progress
+from models.rows import Batch, Bucket, smallest_batch
+from models.runtimes.base import Function
+from models.runtimes.judge import Timing, describe
+from models.runtimes.ladder import Choice, climb
+from models.runtimes.serving import Serving
 from models.sources import HubUnreachable
 
 _WARM_UP_SECONDS = 0.4
-_NICENESS = 5  # the worker's short turns should not wait behind the model's long ones
+_IDLE_SECONDS = 0.5  # with no batch for so long, a function is loaded before it is needed
+_LONGEST_PAUSE = 1  # for the tuner's timings
 
 
-def exit_with_parent(lifeline: int) -> None:
-    """Exit when the other end closes, even inside a call that holds the GIL, as Core ML's do.
+class Host:
+    def __init__(self, news: Connection, streams: Sequence[Connection]) -> None:
+        self._news, self._streams = news, streams
+        self._to_tune: queue.SimpleQueue[frozenset[str]] = queue.SimpleQueue()
+        self._may_run = threading.Event()
+        self._may_run.set()
 
-    The closing raises SIGIO, and its handler is C's `_exit` itself.
-    """
-    libc = ctypes.CDLL(None)
-    libc.signal(int(signal.SIGIO), libc._exit)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if Connection(os.dup(lifeline)).poll():  # it closed before that was set up
-        os._exit(1)
+    def run(self) -> None:
+        progress.listen(lambda step: self._news.send(Progress(step)))
+        self._choice: Choice = climb(self._news.recv())
+        self._serving, loaded = Serving(self._choice.record), self._choice.loaded()
+        first = loaded.functions[0]
+        self._serving.keep({first.name})
+        self._load(self._serving.wanted())
+        with ThreadPoolExecutor(len(self._streams)) as threads:
+            list(threads.map(partial(self._warm_up, first.seconds), range(len(self._streams))))
+        self._news.send(loaded)
+        others = (partial(self._serve, number) for number in range(1, len(self._streams)))
+        for work in (self._tune, *others):
+            threading.Thread(target=self.end_after, args=(work,)).start()
+        self._serve(0)
 
+    def end_after(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except (EOFError, BrokenPipeError):
+            pass
+        except Exception as error:
+            self._news.send(_failure(error))
+        finally:
+            os._exit(1)
 
-def warm_up(runtime: Runtime, stream: Stream) -> None:
-    """A first call lays out the weights, or shows a bad compile, and each shape's first call
-    makes its kernels. A model too slow to try every shape would not notice that delay."""
-    ends = math.inf
-    ready = filter(runtime.is_ready, runtime.loaded.buckets)
-    for bucket in sorted(ready, key=lambda bucket: bucket.length * bucket.lanes):
-        stream(smallest_batch(bucket))
-        ends = min(ends, time.monotonic() + _WARM_UP_SECONDS)
-        if time.monotonic() > ends:
-            return
+    def _load(self, wanted: tuple[Function, str] | None) -> None:
+        """Only the first stream does this. A runtime with more streams has a single function."""
+        if wanted:
+            what = self._choice.record.label(*wanted)
+            self._streams[0].send(Preparing(what, done=False))
+            self._serving.load(*wanted)
+            self._streams[0].send(Preparing(what, done=True))
 
+    def _warm_up(self, costs: dict[Bucket, float], stream: int) -> None:
+        """Each shape's first call makes its kernels. A model too slow to try every shape would
+        not notice that delay."""
+        ends = math.inf
+        for bucket in sorted(costs, key=costs.__getitem__):
+            self._serving.run(stream, smallest_batch(bucket))
+            ends = min(ends, time.monotonic() + _WARM_UP_SECONDS)
+            if time.monotonic() > ends:
+                return
 
-def serve(runtime: Runtime, stream: Stream, connection: Connection) -> None:
-    try:
+    def _serve(self, stream: int) -> None:
+        connection, serving = self._streams[stream], self._serving
         while True:
-            batch: Batch = connection.recv()
-            if not runtime.is_ready(batch.bucket):
-                connection.send(Preparing(done=False))
-                runtime.prepare(batch.bucket)
-                connection.send(Preparing(done=True))
+            while serving.wanted() and not connection.poll(_IDLE_SECONDS):
+                self._load(serving.wanted())
+            batch: Batch | Keep = connection.recv()
+            if isinstance(batch, Keep):
+                serving.keep(batch.functions)
+                self._to_tune.put(batch.functions)
+                continue
+            self._load(serving.wanted(batch.bucket))
+            if not self._may_run.is_set() and not self._may_run.wait(_LONGEST_PAUSE):
+                self._may_run.set()
             started = time.perf_counter()
-            logits = stream(batch).tolist()
+            logits = serving.run(stream, batch).tolist()
             seconds = time.perf_counter() - started
             connection.send(Answer(logits, math.isfinite(sum(logits)), seconds))
-    except (EOFError, ConnectionError):
-        pass
-    except Exception as error:
-        connection.send(_failure(error))
-    finally:
-        os._exit(1)
+
+    def _tune(self) -> None:
+        while True:
+            names = self._to_tune.get()
+            if not self._to_tune.empty():
+                continue
+            known = self._choice.record.verdicts
+            for news in self._choice.tune(names):
+                (self._may_run.clear if news == Timing(begins=True) else self._may_run.set)()
+                if self._choice.record.verdicts != known:
+                    known = self._choice.record.verdicts
+                    self._news.send(self._choice.loaded())
 
 
 def _failure(error: Exception) -> LoadFailure:
@@ -78,30 +116,10 @@ def _failure(error: Exception) -> LoadFailure:
         return LoadFailure(str(error), "refused")
     if isinstance(error, HubUnreachable):
         return LoadFailure(str(error), "hub")
-    return LoadFailure(traceback.format_exception_only(error)[-1].strip(), "other")
+    return LoadFailure(describe(error), "other")
 
 
 def main() -> None:
-    lifeline, *descriptors = map(int, sys.argv[1:])
-    exit_with_parent(lifeline)
-    os.nice(_NICENESS)
-    # A service manager may signal every process. The worker needs this one while it drains.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    connections: list[Connection] = list(map(Connection, descriptors))
-    try:
-        request = connections[0].recv()
-        runtime = load_runtime(request)
-        buckets = runtime.loaded.buckets
-        streams = [runtime.stream() for _ in connections]
-        for bucket in buckets if request.warm else buckets[:1]:
-            if not runtime.is_ready(bucket):
-                runtime.prepare(bucket)
-        with ThreadPoolExecutor(len(streams)) as threads:
-            list(threads.map(partial(warm_up, runtime), streams))
-    except Exception as error:
-        connections[0].send(_failure(error))
-        os._exit(1)
-    connections[0].send(runtime.loaded)
-    for stream, connection in zip(streams[1:], connections[1:], strict=True):
-        threading.Thread(target=serve, args=(runtime, stream, connection)).start()
-    serve(runtime, streams[0], connections[0])
+    news, *streams = attach()
+    host = Host(news, streams)
+    host.end_after(host.run)

@@ -5,16 +5,19 @@ with the checksum of each file. The pin also tells a file that was lost from one
 """
 
 import hashlib
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from bucketline.errors import ModelUnavailable
+from models import progress
 from models.cache import files_in, recall, sha256, store
 from models.sources import Files, HubUnreachable
 
 _TIMEOUT_SECONDS = 15
+_FIRST_WORD_SECONDS, _WORD_SECONDS = 1, 3
 _REFUSALS = {
     400: "the id or revision is malformed",
     401: "it does not exist, or is private or gated and HF_TOKEN does not open it",
@@ -133,17 +136,44 @@ class HubFiles(Files):
 
         is_large = len(self._checksums[name] or "") == _SHA256_DIGITS
         afresh = not is_large or (self.folder / name).exists()  # else another commit may have it
+        if is_large:
+            progress.tell(f"downloading {self._repo}: {name}")
         with hub_errors(f"{name}, which is missing or damaged here"):
             # The download itself would sleep through an outage, and hide a refusal's status.
             url = hf_hub_url(self._repo, name, revision=self._commit)
             get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
-            hf_hub_download(self._repo, name, revision=self._commit, force_download=afresh)
+            hf_hub_download(
+                self._repo,
+                name,
+                revision=self._commit,
+                force_download=afresh,
+                tqdm_class=progress_bar(self._repo),
+            )
         if self._is_sound(name):
             return
         if is_large:
             raise HubUnreachable(f"{name} arrived damaged from the Hub")
         self._checksums[name] = sha256(self.folder / name)  # a mirror with ids of its own
         self._pin(self._checksums)
+
+
+def progress_bar(repo: str) -> Any:
+    """A class for the library's progress bars, which tells of a long download now and then."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Told(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options |= {"delay": _FIRST_WORD_SECONDS, "mininterval": _WORD_SECONDS, "miniters": 1}
+            options |= {"file": io.StringIO(), "disable": False}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+        def display(self, *arguments: Any, **options: Any) -> None:
+            if self.unit == "B" and self.total:
+                progress.tell(
+                    f"downloading {repo}: {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB"
+                )
+
+    return Told
 
 
 @contextmanager

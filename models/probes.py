@@ -6,13 +6,15 @@ answers with words missing, behind unrelated text, or to a neighbouring question
 
 import random
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from bucketline.jobs import Head, Limits
+from models import progress
 from models.batcher import batches
 from models.checkpoint import Checkpoint
 from models.encoding.pairs import PairEncoder
@@ -21,56 +23,25 @@ from models.encoding.texts import TextEncoder
 from models.graphs.inputs import Layout
 from models.graphs.numpy_ops import NumpyOps
 from models.graphs.ops import Array, Graph
+from models.probe_texts import ENGLISH, TRANSLATIONS, UNSPACED, Fact
 from models.rows import Batch, Bucket, Row
-from models.runtimes.base import Inspection, Stream
+from models.runtimes.base import Stream, Verdict
 
+RowOf = Callable[[str, str, list[str]], Row]  # from a question, a text and topics to pick from
 TOLERANCE = 0.02
+LOGIT_TOLERANCE = 0.25
+# Among thousands of real rows, the worst logit is off by about this many times the probes' typical
+# error, times the root of the model's layers.
+_RAREST, _MOST_LAYERS = 3.2, 12
+# On real jobs, the top answer changes about half as often as the logits' error is of their spread.
+_MOST_NOISE = 0.01
+_FP32_NOISE = 1e-4  # which no candidate improves on
 _UNSURE = 3.0  # logits this near to a decision
 _UNLUCKY = 2.5  # standard deviations; the probes are harsher than real text to begin with
 _MOST_MULTIPLIES = 4e11  # about ten seconds of NumPy
+_FEWEST_FOR_SPREAD = 8
 _MOST_TOKENS = 10_000
-_FACTS = (
-    (
-        "why do leaves change colour",
-        "Leaves turn red in autumn when the tree stops making chlorophyll.",
-        "nature",
-    ),
-    (
-        "how long should an egg boil",
-        "An egg is hard after it has boiled in water for about ten minutes.",
-        "cooking",
-    ),
-    (
-        "when is my invoice due",
-        "Each invoice must be paid within thirty days of the billing date.",
-        "billing",
-    ),
-    (
-        "how do I reset my password",
-        "Choose forgot password on the login page to get a reset link.",
-        "login",
-    ),
-    (
-        "what causes the tides",
-        "The moon's gravity pulls on the ocean and raises two tides a day.",
-        "science",
-    ),
-    (
-        "where is my parcel",
-        "Your parcel left the depot this morning and should arrive by Friday.",
-        "shipping",
-    ),
-    (
-        "who won the cup final",
-        "The visiting team won the final with a goal in the last minute.",
-        "sport",
-    ),
-    (
-        "can I change my flight",
-        "A flight can be changed for a fee until two hours before departure.",
-        "travel",
-    ),
-)
+_MOST_SPLIT = 1.6  # times the tokens of the same text in English
 
 
 def run_rows(stream: Stream, rows: Sequence[Row], buckets: Sequence[Bucket]) -> list[Array]:
@@ -95,17 +66,23 @@ def reference_stream(graph: Graph, longest: int) -> Stream:
 class Probes:
     rows: list[Row]
     logits: list[Array]
+    spread: float  # of all the model's probes' logits, even if these are only some
 
     @classmethod
-    def compute(cls, checkpoint: Checkpoint, graph: Graph) -> Self:
+    def of(cls, rows: list[Row], logits: list[Array]) -> Self:
+        return cls(rows, logits, float(np.concatenate(logits).std()))
+
+    @classmethod
+    def compute(cls, checkpoint: Checkpoint, graph: Graph, most: int | None = None) -> Self:
+        progress.tell("working out the probes' answers in fp32")
         budget = min(_MOST_TOKENS, _MOST_MULTIPLIES / graph.backbone.multiplies_per_token)
         rows: list[Row] = []
-        for row in _candidates(checkpoint):
+        for row in islice(_rows(checkpoint), most):
             rows.append(row)
             if (budget := budget - row.length) < 0:
                 break
         exact = [Bucket(row.length, 8, row.length, fixed=False) for row in rows]
-        return cls(rows, run_rows(reference_stream(graph, checkpoint.length), rows, exact))
+        return cls.of(rows, run_rows(reference_stream(graph, checkpoint.length), rows, exact))
 
     def as_json(self) -> list[Any]:
         return [
@@ -116,7 +93,7 @@ class Probes:
     @classmethod
     def from_json(cls, content: list[Any]) -> Self:
         rows = [Row(array("i", ids).tobytes(), tuple(at), second) for ids, at, second, _ in content]
-        return cls(rows, [np.array(logits, np.float32) for *_, logits in content])
+        return cls.of(rows, [np.array(logits, np.float32) for *_, logits in content])
 
     def for_bucket(self, bucket: Bucket) -> "Probes":
         """The longest probe that fits, and a few of the least sure."""
@@ -127,36 +104,36 @@ class Probes:
         ]
         longest = sorted(fitting, key=lambda index: self.rows[index].length)[-1:]
         unsure = sorted(fitting, key=lambda index: float(np.abs(self.logits[index]).min()))
-        chosen = dict.fromkeys(longest + unsure[: max(2, bucket.length * bucket.lanes // 64)])
-        return Probes([self.rows[i] for i in chosen], [self.logits[i] for i in chosen])
+        chosen = dict.fromkeys(longest + unsure[: max(_FEWEST_FOR_SPREAD, bucket.slots // 64)])
+        return Probes([self.rows[i] for i in chosen], [self.logits[i] for i in chosen], self.spread)
 
-    def fault(self, stream: Stream, buckets: Sequence[Bucket]) -> str | None:
-        """Judge a build by the score errors seen, and by those that its logit errors foretell."""
-        answers = self._answers(stream, buckets)
-        return _fault(float(np.max([_seen_error(answers), _likely_error(answers)])))
+    def examine(
+        self, stream: Stream, buckets: Sequence[Bucket], layers: int = _MOST_LAYERS
+    ) -> Verdict:
+        """Judge a build by the errors seen, and by those that their spread foretells."""
+        answers = list(zip(run_rows(stream, self.rows, buckets), self.logits, strict=True))
+        if not all(np.isfinite(got).all() for got, _ in answers):
+            return Verdict(fault="gives NaN or infinity")
+        seen = score_error(answers)
+        score = max(seen, _likely_error(answers))
+        moved = np.concatenate([np.zeros(1), *(got - want for got, want in answers)])
+        logit = max(
+            np.abs(moved).max(), _RAREST * np.sqrt(min(layers, _MOST_LAYERS) * np.mean(moved**2))
+        )
+        stray = None
+        if score > TOLERANCE:
+            stray = f"moves scores by {score:.3f}, past {TOLERANCE}"
+        elif logit > LOGIT_TOLERANCE:
+            stray = f"moves logits by {logit:.2f}, past {LOGIT_TOLERANCE}"
+        elif moved.std() > max(_MOST_NOISE * self.spread, _FP32_NOISE):
+            stray = f"changes top answers: logits {self.spread:.2g} apart move by {moved.std():.2g}"
+        return Verdict(stray=stray, error=seen)
 
-    def inspect(self, stream: Stream, bucket: Bucket, placement: dict[str, int]) -> Inspection:
-        answers = self.for_bucket(bucket)._answers(stream, [bucket])
-        error = _seen_error(answers) if answers else None
-        return Inspection(error, _fault(error or 0), placement)
 
-    def _answers(self, stream: Stream, buckets: Sequence[Bucket]) -> list[tuple[Array, Array]]:
-        """Each probe's logits from the build, and in fp32."""
-        return list(zip(run_rows(stream, self.rows, buckets), self.logits, strict=True))
-
-
-def _fault(error: float) -> str | None:
-    if not np.isfinite(error):
-        return "gives NaN or infinity"
-    return f"moves scores by {error:.3f}, past {TOLERANCE}" if error > TOLERANCE else None
-
-
-def _seen_error(answers: Sequence[tuple[Array, Array]]) -> float:
+def score_error(answers: Sequence[tuple[Array, Array]]) -> float:
     def scores(logits: Array) -> Array:
         return np.concatenate([np.tanh(logits / 2) / 2, NumpyOps().softmax(logits)])
 
-    if not all(np.isfinite(got).all() for got, _ in answers):
-        return float("nan")
     return max(
         (float(np.abs(scores(got) - scores(want)).max()) for got, want in answers), default=0
     )
@@ -175,27 +152,54 @@ def _likely_error(answers: Sequence[tuple[Array, Array]]) -> float:
         close = (want > want[best] - _UNSURE) & (np.arange(len(want)) != best)
         against_best += (moved[close] - moved[best]).tolist()
     spreads = [
-        np.sqrt(np.mean(np.square(each))) for each in (alone, against_best) if len(each) >= 8
+        np.sqrt(np.mean(np.square(each)))
+        for each in (alone, against_best)
+        if len(each) >= _FEWEST_FOR_SPREAD
     ]
     return float(max(spreads, default=0)) * _UNLUCKY / 4
 
 
-def _candidates(checkpoint: Checkpoint) -> Iterator[Row]:
-    chance, limits = random.Random(0), Limits()
-    kind = PairEncoder if checkpoint.family == "reranker" else TextEncoder
-    encoder = (kind if checkpoint.labels else SchemaEncoder)(checkpoint.folder, checkpoint.length)
+def _rows(checkpoint: Checkpoint) -> Iterator[Row]:
+    """Every other one is in a further language that the model reads, if there is any."""
+    chance, row_of = random.Random(0), _encoder(checkpoint)
+    languages = languages_read(row_of)
     for number in range(_MOST_TOKENS):
-        question, answer, topic = _FACTS[number % len(_FACTS)]
-        others = [fact for fact in _FACTS if fact[2] != topic]
-        kept = chance.uniform(0.3, 0.8)
+        language = chance.choice(languages) if languages and number % 2 else None
+        facts = TRANSLATIONS[language] if language else ENGLISH
+        question, answer, topic = chance.choice(facts)
+        # One in four is whole, or beside the point: sure rows have errors too.
+        kept = chance.choice((0, 1)) if number % 8 > 5 else chance.uniform(0.3, 0.8)
         words = [word for word in answer.split() if chance.random() < kept]
         # The second and third probes are long: distances past 128 take another path.
-        unrelated = chance.choices(others, k={1: 11, 2: 22}.get(number, chance.randrange(2)))
-        text = " ".join([*(fact[1] for fact in unrelated), *words])
+        count = {1: 11, 2: 22}.get(number, chance.randrange(2) if words else 1)
+        unrelated = chance.choices([fact.answer for fact in facts if fact.topic != topic], k=count)
+        text = " ".join([*unrelated, *words]).replace(" ", "" if language in UNSPACED else " ")
+        others = chance.sample([fact.topic for fact in ENGLISH if fact.topic != topic], 4)
+        yield row_of(question, text, sorted([topic, *others]))
+
+
+def _encoder(checkpoint: Checkpoint) -> RowOf:
+    kind = PairEncoder if checkpoint.family == "reranker" else TextEncoder
+    encoder = (kind if checkpoint.labels else SchemaEncoder)(checkpoint.folder, checkpoint.length)
+
+    def row_of(question: str, text: str, topics: list[str]) -> Row:
         if isinstance(encoder, SchemaEncoder):
-            labels = sorted({topic, *(fact[2] for fact in chance.sample(others, 4))})
-            yield encoder.encode(text, {"topic": Head(labels=labels)}, "truncate", limits)[0][0]
-        elif isinstance(encoder, TextEncoder):
-            yield encoder.encode(text, "truncate", limits)[0][0]
-        else:
-            yield encoder.encode(question, [text], "truncate", limits)[0][0][0]
+            return encoder.encode(text, {"topic": Head(labels=topics)}, "truncate", Limits())[0][0]
+        if isinstance(encoder, TextEncoder):
+            return encoder.encode(text, "truncate", Limits())[0][0]
+        return encoder.encode(question, [text], "truncate", Limits())[0][0][0]
+
+    return row_of
+
+
+def languages_read(row_of: RowOf) -> list[str]:
+    """Those that the tokenizer neither splits into letters nor takes for one unknown token."""
+
+    def tokens(facts: Sequence[Fact]) -> list[int]:
+        template = set(array("i", row_of("a", ".", ["a"]).tokens))
+        rows = (row_of("a", fact.answer, ["a"]) for fact in facts)
+        return [token for row in rows for token in array("i", row.tokens) if token not in template]
+
+    most = _MOST_SPLIT * len(tokens(ENGLISH[:3]))
+    found = {language: tokens(facts) for language, facts in TRANSLATIONS.items()}
+    return [name for name, ids in found.items() if len(ids) < min(most, 1.5 * len(set(ids)))]

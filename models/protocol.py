@@ -1,4 +1,4 @@
-"""What a model process sends to its worker, besides `Loaded`."""
+"""What a worker and its model process send each other, besides `Request`, `Loaded` and batches."""
 
 from typing import Literal, NamedTuple
 
@@ -9,10 +9,21 @@ class Answer(NamedTuple):
     seconds: float
 
 
-class Preparing(NamedTuple):
-    """The batch's bucket is being loaded, which may take far longer than a batch."""
+class Keep(NamedTuple):
+    """To the process: the functions that the node has memory for."""
 
+    functions: frozenset[str]
+
+
+class Preparing(NamedTuple):
+    """A function is being loaded, which may take far longer than a batch."""
+
+    what: str  # the function and its candidate
     done: bool
+
+
+class Progress(NamedTuple):
+    step: str
 
 
 class LoadFailure(NamedTuple):

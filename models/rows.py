@@ -1,5 +1,7 @@
 """Rows, buckets and batches: what the batcher and the runtimes pass to each other."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 # Token ids travel as the bytes of native int32s: they join and slice fast, and are small.
@@ -20,6 +22,10 @@ class Row(NamedTuple):
         return len(self.tokens) // TOKEN_BYTES
 
 
+# A row from its fields, in a third of the time that `Row` or `Row._make` takes.
+row_of: Callable[[tuple[Tokens, tuple[int, ...], int]], Row] = partial(tuple.__new__, Row)
+
+
 class Bucket(NamedTuple):
     """A shape of model call: up to `lanes` sequences, each of `length` token slots."""
 
@@ -34,14 +40,23 @@ class Bucket(NamedTuple):
     def name(self) -> str:
         return f"L{self.length}_B{self.lanes}"
 
+    @property
+    def slots(self) -> int:
+        return self.length * self.lanes
+
 
 class Batch(NamedTuple):
     bucket: Bucket
     lanes: list[list[Row]]
+    alone: bool = False  # the node has nothing else to run, so this may take every core
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples pickle several times faster than named ones."""
-        return _batch_of, (tuple(self.bucket), [list(map(tuple, lane)) for lane in self.lanes])
+        return _batch_of, (
+            tuple(self.bucket),
+            [list(map(tuple, lane)) for lane in self.lanes],
+            self.alone,
+        )
 
     @property
     def slots(self) -> int:
@@ -54,5 +69,5 @@ def smallest_batch(bucket: Bucket) -> Batch:
     return Batch(bucket, [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]])
 
 
-def _batch_of(bucket: tuple[Any, ...], lanes: list[list[tuple[Any, ...]]]) -> Batch:
-    return Batch(Bucket._make(bucket), [list(map(Row._make, lane)) for lane in lanes])
+def _batch_of(bucket: tuple[Any, ...], lanes: list[list[tuple[Any, ...]]], alone: bool) -> Batch:
+    return Batch(Bucket._make(bucket), [list(map(row_of, lane)) for lane in lanes], alone)

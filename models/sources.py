@@ -60,6 +60,10 @@ def local_folder(source: str) -> Path | None:
     raise ModelUnavailable("there is no such folder, and it is not a Hub id like owner/name")
 
 
+def bank_path(source: str) -> Path:
+    return TOY_BANK if source == TOY else Path(source)
+
+
 def pin_path(source: str, cache_dir: Path) -> Path:
     """Where a node notes which commit it took for a Hub id."""
     repo, revision = repo_and_revision(source)

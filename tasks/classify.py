@@ -43,7 +43,11 @@ def plan(job: Classify, encoder: Encoder, limits: Limits) -> Plan:
     def decode(by_row: Sequence[Sequence[float]]) -> dict[str, Any]:
         logits, results, scores = _largest(by_row, order), {}, {}
         for name, head in heads.items():
-            own = list(map(logits[name].__getitem__, head.labels))
+            own = (
+                logits[name]
+                if len(order) == len(heads)
+                else _undealt(logits[name], name, head, order)
+            )
             activated = own if is_regression else _activate(head, own)
             scores[name] = dict(zip(head.labels, activated, strict=True))
             results[name] = _decide(head, scores[name], own)
@@ -61,17 +65,24 @@ def _fixed_head(saved: Saved) -> Head:
     )
 
 
-def _largest(by_row: Sequence[Sequence[float]], order: Order) -> dict[str, dict[str, float]]:
-    """By head, each label's largest logit. The rows give all labels for each piece of text."""
-    logits, count = by_row[0], sum([len(labels) for _, labels in order])
+def _largest(by_row: Sequence[Sequence[float]], order: Order) -> dict[str, list[float]]:
+    """By head, its labels' largest logits. The rows give all labels for each piece of text."""
+    logits = by_row[0]
     if len(by_row) > 1:
-        joined = list(chain.from_iterable(by_row))
-        logits = [max(joined[at::count]) for at in range(count)]
-    found: dict[str, dict[str, float]] = {}
-    remaining = iter(logits)
+        logits, count = list(chain.from_iterable(by_row)), sum([len(labels) for _, labels in order])
+        if len(logits) > count:
+            logits = [max(logits[at::count]) for at in range(count)]
+    found: dict[str, list[float]] = {}
+    end = 0
     for name, labels in order:
-        found.setdefault(name, {}).update(zip(labels, remaining, strict=False))
+        found.setdefault(name, []).extend(logits[end : (end := end + len(labels))])
     return found
+
+
+def _undealt(logits: list[float], name: str, head: Head, order: Order) -> list[float]:
+    """In the order of the head's own labels, if those were dealt over several rows."""
+    dealt = chain.from_iterable(labels for other, labels in order if other == name)
+    return list(map(dict(zip(dealt, logits, strict=True)).__getitem__, head.labels))
 
 
 def _activate(head: Head, logits: Sequence[float]) -> list[float]:

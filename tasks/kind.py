@@ -1,16 +1,18 @@
 """What the worker needs to know about a kind of job."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bucketline.jobs import Job, Limits
+from bucketline.sampler import PromptSampler
 from config.names import ModelFamily, or_default
 from config.settings import Model, Settings
 from models.rows import Row
-from models.sampler import Bank
+
+FindBank = Callable[[str | None], PromptSampler]  # takes the name that a job gives
 
 
 class Plan(NamedTuple):
@@ -41,7 +43,7 @@ class BankKind:
     job: type[Job]
     # The names that the arguments pick, each with the digest that they ask of it.
     banks: Callable[[Any], set[tuple[str | None, str | None]]]
-    answer: Callable[[Any, Mapping[str | None, Bank], int], Any]  # takes the default seed last
+    answer: Callable[[Any, FindBank], Any]
 
 
 def sigmoid(logit: float) -> float:

@@ -1,6 +1,7 @@
 """`tasks.rerank`: documents in order of a cross-encoder's logit."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ from bucketline.jobs import Limits, Rerank
 from config.names import MULTILINGUAL
 from config.settings import Model, Settings
 from models.encoding.pairs import PairEncoder
-from models.rows import Row
 from tasks.kind import ModelKind, Plan, named_model, sigmoid
 from tasks.language import is_english
 
@@ -27,11 +27,14 @@ def open_encoder(folder: Path, length: int, model: Model) -> PairEncoder:
 def plan(job: Rerank, encoder: PairEncoder, limits: Limits) -> Plan:
     documents, truncated = encoder.encode(job.query, job.texts(), job.overflow, limits)
     # Equal rows run once, so equal documents tie exactly, whichever batch they would have met.
-    rows: dict[Row, int] = {}
-    places = [[rows.setdefault(row, len(rows)) for row in windows] for windows in documents]
+    rows = list(dict.fromkeys(chain.from_iterable(documents)))
 
     def decode(logits: Sequence[Sequence[float]]) -> dict[str, Any]:
-        best = [max(map(logits.__getitem__, windows))[0] for windows in places]  # type: ignore[type-var]
+        of_row = dict(zip(rows, chain.from_iterable(logits), strict=True))
+        best = [
+            of_row[windows[0]] if len(windows) == 1 else max(map(of_row.__getitem__, windows))
+            for windows in documents
+        ]
         order = sorted(range(len(best)), key=best.__getitem__, reverse=True)[: job.top_n]
         scores = best if job.raw_scores else list(map(sigmoid, best))
         results: list[dict[str, Any]] = [
@@ -43,7 +46,7 @@ def plan(job: Rerank, encoder: PairEncoder, limits: Limits) -> Plan:
                 result["document"] = {"text": document} if isinstance(document, str) else document
         return {"results": results}
 
-    return Plan(list(rows), truncated, decode)
+    return Plan(rows, truncated, decode)
 
 
 KIND = ModelKind(Rerank, "reranker", open_encoder, plan, model_name)

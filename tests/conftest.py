@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -14,6 +15,8 @@ from celery import Celery
 from hypothesis import HealthCheck, settings
 
 from benchmarks.rig import Node, Server
+from config.settings import Settings
+from worker.queue.fleet import Fleet
 
 pytest.register_assert_rewrite("tests.support")
 ROOT = Path(__file__).parent.parent
@@ -25,9 +28,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-for variable in [name for name in os.environ if name.startswith(("BUCKETLINE_", "CELERY_"))]:
+for variable in [n for n in os.environ if n.startswith(("BUCKETLINE_", "CELERY_", "OTEL_"))]:
     del os.environ[variable]
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Short-lived processes gain nothing from huge pages, which some virtual machines are slow to map.
+os.environ |= {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": "", "NUMPY_MADVISE_HUGEPAGE": "0"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes compile every module
+gc.set_threshold(100_000)  # with PyTorch and coremltools loaded, a full pass takes half a second
 
 
 def needs(program):
@@ -66,6 +72,13 @@ def status(url, *flags):
     return json.loads(bucketline("status", "--json", *flags, url=url).stdout)
 
 
+def nodes(url):
+    """As in `status`, but cheap enough to poll."""
+    fleet = Fleet.of(Settings(redis_url=url))
+    with fleet.client:
+        return fleet.nodes()
+
+
 def get(port, path):
     """A page of a node's metrics port, after its status if that is not 200."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -92,6 +105,18 @@ def cache_dir(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """coremltools collects garbage at each build, which takes a second with PyTorch loaded."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def brief_timings(monkeypatch):
+    monkeypatch.setattr("models.runtimes.timing._ENOUGH_SECONDS", 0)
+
+
 @pytest.fixture(scope="session", params=["fakeredis", "redis-server"])
 def fleet(request, tmp_path_factory, cache_dir):
     """One worker, started with no flags, that many tests share."""
@@ -116,15 +141,17 @@ def stack():
 @pytest.fixture
 def redis(stack, tmp_path):
     needs("redis-server")
-    return stack.enter_context(Server(tmp_path, "--appendonly", "yes", "--appendfsync", "always"))
+    # Its file outlasts a kill unsynced, and a sync could wait long behind other tests' builds.
+    return stack.enter_context(Server(tmp_path, "--appendonly", "yes", "--appendfsync", "no"))
 
 
 @pytest.fixture
 def start(stack, tmp_path, request):
-    """Starts a node, on the `redis` fixture unless given a URL."""
+    """Starts a node, on the `redis` fixture unless given a URL. fp32 is the quickest to judge."""
 
     def start(*flags, url=None, env=None, **given):
-        chosen = {"classifier": "toy", "prompt_bank": "toy", "runtime": "openvino"} | given
+        chosen = {"classifier": "toy", "prompt_bank": "toy", "runtime": "openvino"}
+        chosen |= {"precision": "fp32", **given}
         url = url or request.getfixturevalue("redis").url
         return stack.enter_context(Node(url, tmp_path, *flags, env=env or hooked(), **chosen))
 

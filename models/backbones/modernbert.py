@@ -85,9 +85,9 @@ class _Layer:
             query, mask = ops.pick(query, markers, 2), ops.pick(mask, markers, 2)
         context = merge_heads(ops, attend(ops, query, key, value, mask), self.width)
         x = ops.add(self.mix(ops, context), x)
-        normal = self.norm(ops, x)
-        hidden = activate(ops, self.activation, self.expand(ops, normal))
-        return ops.add(self.contract(ops, ops.multiply(hidden, self.gate(ops, normal))), x)
+        normal, inner = self.norm(ops, x), ops.for_feed_forward()
+        hidden = activate(inner, self.activation, self.expand(inner, normal))
+        return inner.add(self.contract(inner, inner.multiply(hidden, self.gate(inner, normal))), x)
 
 
 class ModernBert:

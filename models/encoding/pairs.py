@@ -1,5 +1,6 @@
 """A cross-encoder's rows: a query and a document, in the template of the model's tokenizer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bucketline.jobs import Limits, Overflow
@@ -13,13 +14,14 @@ from models.encoding.windows import (
     windows,
     worth_reading,
 )
-from models.rows import FIRST_TOKEN, TOKEN_BYTES, Row, Tokens
+from models.rows import FIRST_TOKEN, TOKEN_BYTES, Row, Tokens, row_of
 from models.rules import refusal
 from models.saved import Saved
 
 # Cross-encoders miss an answer that stands late in a long row, so chunks are short.
 CHUNK_LENGTH = 96
 CHUNK_OVERLAP = 32
+_READ_AT_ONCE = 20_000  # characters; of a larger job, only as much is read as could matter
 
 
 class PairEncoder:
@@ -30,13 +32,15 @@ class PairEncoder:
             file = "config_sentence_transformers.json"
             raise refusal("prompts", saved.prompt, file, "it holds a control token")
         self.length, self.tokens, self._prompt = length, vocabulary.tokens, saved.prompt
+        self._tokens_of_each = vocabulary.tokens_of_each
         (self._start, self._middle, self._end), turn = vocabulary.template(2)
         self._second = length if turn is None else count(self._start) + turn  # past the query's
         self._control_tokens = count(self._start + self._middle + self._end)
 
-    def row(self, query: Tokens, document: Tokens) -> Row:
-        tokens = b"".join((self._start, query, self._middle, document, self._end))
-        return Row(tokens, FIRST_TOKEN, len(query) // TOKEN_BYTES + self._second)
+    def _rows(self, query: Tokens, documents: Sequence[Tokens]) -> list[Row]:
+        start, end, second = self._start + query + self._middle, self._end, count(query)
+        second += self._second
+        return [row_of((start + each + end, FIRST_TOKEN, second)) for each in documents]
 
     def encode(
         self, query_text: str, texts: list[str], overflow: Overflow, limits: Limits
@@ -47,9 +51,10 @@ class PairEncoder:
         query = read(self.tokens, query_text, worth_reading("error", self.length, limits))
         fits, most = room * TOKEN_BYTES - len(query), worth_reading(overflow, self.length, limits)
         documents: list[Tokens] = []
-        long_tokens = 0
-        for text in texts:
-            documents.append(document := read(self.tokens, text, most))
+        long_tokens, is_small = 0, sum(map(len, texts)) < _READ_AT_ONCE
+        in_turn = (read(self.tokens, text, most) for text in texts)
+        for document in self._tokens_of_each(texts) if is_small else in_turn:
+            documents.append(document)
             if len(document) > fits:
                 if overflow == "error":
                     needed = count(query + document) + self._control_tokens
@@ -60,14 +65,11 @@ class PairEncoder:
                     limits.require("max_rows", long_tokens // room, "model rows, at least")
         if long_tokens and overflow == "chunk":
             return self._chunked(query, documents, limits)
-        rows = [
-            [
-                self.row(query, document)
-                if len(document) <= fits
-                else self._truncated(query_text, query, text, document)
-            ]
-            for text, document in zip(texts, documents, strict=True)
-        ]
+        rows = [[row] for row in self._rows(query, documents)]
+        if long_tokens:
+            for at, document in enumerate(documents):
+                if len(document) > fits:
+                    rows[at] = self._truncated(query_text, query, texts[at], document)
         return rows, bool(long_tokens)
 
     def _chunked(
@@ -84,13 +86,10 @@ class PairEncoder:
             if needed <= limits.max_rows:
                 break
         limits.require("max_rows", needed, "model rows")
-        rows = [
-            [self.row(kept, window) for window in windows(document, size, overlap)]
-            for document in documents
-        ]
+        rows = [self._rows(kept, windows(document, size, overlap)) for document in documents]
         return rows, kept != query
 
-    def _truncated(self, query_text: str, query: Tokens, text: str, document: Tokens) -> Row:
+    def _truncated(self, query_text: str, query: Tokens, text: str, document: Tokens) -> list[Row]:
         """Cut as `tokenizers` does: the shorter keeps up to half, the longer takes the rest."""
         room, most = self.length - self._control_tokens, self.length
         while room % 2 and min(count(query), count(document)) > most:  # which gets the odd token?
@@ -98,5 +97,5 @@ class PairEncoder:
             query, document = read(self.tokens, query_text, most), read(self.tokens, text, most)
         shorter = min(count(query), count(document), room // 2)
         if count(query) > count(document):
-            return self.row(first(query, room - shorter), first(document, shorter))
-        return self.row(first(query, shorter), first(document, room - shorter))
+            return self._rows(first(query, room - shorter), [first(document, shorter)])
+        return self._rows(first(query, shorter), [first(document, room - shorter)])

@@ -3,6 +3,7 @@
 ( [P] head ( [L] label [L] label ) ) [SEP_STRUCT] ( [P] head ( [L] label ) ) [SEP_TEXT] text
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,10 @@ from config.names import WordSplitter
 from models.encoding.splitter import SPLITTERS
 from models.encoding.vocabulary import Vocabulary, Words
 from models.encoding.windows import Tokenize, amount, count, pieces, read, worth_reading
-from models.rows import TOKEN_BYTES, Row, Tokens
+from models.rows import TOKEN_BYTES, Row, Tokens, row_of
 
 _CONTROL = ("P", "L", "SEP_STRUCT", "SEP_TEXT", "DESCRIPTION", "EXAMPLE", "OUTPUT")
+_LONGEST_PHRASE = 400  # characters of a label, prompt or description whose tokens are kept
 MOST_UNSPREAD = 128  # labels that stay in one row, as in gliner2, if they leave room for the text
 LABELS_PER_ROW = 12  # of a schema that is spread: accuracy falls fast as a row gets more
 
@@ -32,6 +34,25 @@ class Schema(NamedTuple):
     labels: Order  # of the markers
 
 
+class Note(NamedTuple):
+    """What a head's prompt says about one of its labels."""
+
+    label: str
+    control: str
+    text: str
+
+
+def _notes(head: Head) -> list[Note]:
+    described, examples = head.descriptions(), head.examples or ()
+    if not described and not examples:
+        return []
+    notes = [Note(label, "DESCRIPTION", f"{label}: {text}") for label, text in described.items()]
+    for example, label in examples:
+        notes += [Note(label, "EXAMPLE", example), Note(label, "OUTPUT", label)]
+    labels = set(head.labels)
+    return [note for note in notes if note.label in labels]
+
+
 class SchemaEncoder:
     def __init__(self, folder: Path, length: int, splitter: WordSplitter = "whitespace") -> None:
         vocabulary, split = Vocabulary(folder), SPLITTERS[splitter]
@@ -39,7 +60,12 @@ class SchemaEncoder:
         self._control = {name: vocabulary.control(f"[{name}]") for name in _CONTROL}
         self.padding = vocabulary.control("[PAD]")
         self._most = worth_reading("error", length, Limits())
-        self._phrases = Words(lambda phrase: read(vocabulary.encode, phrase, self._most))
+        self._phrases = Words(
+            lambda phrase: read(vocabulary.encode, phrase, self._most), _LONGEST_PHRASE
+        )
+        opening, closing = self._phrases["("], self._phrases[")"]
+        self._opening, self._start = opening, opening + self._control["P"]
+        self._end = closing + closing + self._control["SEP_TEXT"]
         words = Words(vocabulary.encode)
         self._runs = Words(lambda run: words.join(split(run)))
 
@@ -55,7 +81,7 @@ class SchemaEncoder:
         schemas = self._unspread(heads, count(tokens)) or self._spread(heads)
         room = self.length - max([count(schema.tokens) for schema in schemas])
         rows = [
-            Row(schema.tokens + piece, schema.markers, self.length)
+            row_of((schema.tokens + piece, schema.markers, self.length))
             for piece in pieces(
                 "text with tasks", tokens, room, self.length, overflow, limits, len(schemas)
             )
@@ -73,7 +99,10 @@ class SchemaEncoder:
             return []
         phrase = self._phrases.__getitem__
         whole = self._join(
-            [self._part(name, head, head.labels, phrase) for name, head in heads.items()]
+            [
+                self._part(name, head, head.labels, _notes(head), phrase)
+                for name, head in heads.items()
+            ]
         )
         fits = count(whole.tokens) + min(text_tokens, self.length // 2) <= self.length
         return [whole] if fits else []
@@ -94,10 +123,14 @@ class SchemaEncoder:
 
     def _parts(self, name: str, head: Head, phrase: Tokenize) -> Iterator[Schema]:
         # Labels take at most half of what the head's name and prompt leave.
-        most = (self.length + count(self._part(name, head, [], phrase).tokens)) // 2
+        most = (self.length + count(self._part(name, head, [], [], phrase).tokens)) // 2
+        notes_of: dict[str, list[tuple[int, Note]]] = defaultdict(list)
+        for position, note in enumerate(_notes(head)):
+            notes_of[note.label].append((position, note))
 
         def halve(labels: list[str]) -> Iterator[Schema]:
-            part = self._part(name, head, labels, phrase)
+            placed = sorted([each for label in labels for each in notes_of.get(label, ())])
+            part = self._part(name, head, labels, [note for _, note in placed], phrase)
             needed = count(part.tokens)
             if needed < self.length and (needed <= most or len(labels) == 1):
                 yield part
@@ -125,35 +158,25 @@ class SchemaEncoder:
             labels = labels + part.labels
         return Schema(tokens, markers, labels)
 
-    def _part(self, name: str, head: Head, labels: Collection[str], phrase: Tokenize) -> Schema:
+    def _part(
+        self, name: str, head: Head, labels: Collection[str], notes: list[Note], phrase: Tokenize
+    ) -> Schema:
         """Some labels of a head. One that is far too long is left unfinished."""
-        control, opening, closing = self._control, phrase("("), phrase(")")
-        tokens, markers, marker = bytearray(opening + control["P"]), [], control["L"]
-        most = self._most * TOKEN_BYTES
-        for each in self._prompt(name, head, labels, phrase):
-            tokens += each
-            if len(tokens) > most:
-                break
-        tokens += opening
-        for label in labels:
-            markers.append(len(tokens) // TOKEN_BYTES)
-            tokens += marker + phrase(label)
-        tokens += closing + closing + control["SEP_TEXT"]
-        return Schema(bytes(tokens), tuple(markers), [(name, labels)])
+        phrases = [self._start + self._prompt(name, head, notes, phrase) + self._opening]
+        phrases += map(phrase, labels)
+        at, markers = -1, []
+        for each in phrases[:-1]:
+            markers.append(at := at + 1 + len(each) // TOKEN_BYTES)
+        return Schema(
+            self._control["L"].join(phrases) + self._end, tuple(markers), [(name, labels)]
+        )
 
-    def _prompt(
-        self, name: str, head: Head, labels: Collection[str], phrase: Tokenize
-    ) -> Iterator[Tokens]:
+    def _prompt(self, name: str, head: Head, notes: list[Note], phrase: Tokenize) -> Tokens:
         """gliner2 joins these with spaces and tokenizes between the control tokens."""
-        parts: list[tuple[str, str]] = []
-        for label, description in head.descriptions().items():
-            if label in labels:
-                parts.append(("DESCRIPTION", f"{label}: {description}"))
-        for example, label in head.examples or ():
-            if label in labels:
-                parts += [("EXAMPLE", example), ("OUTPUT", label)]
-        text = f"{name}: {head.prompt}" if head.prompt else name
-        for control, following in parts:
-            yield phrase(text + " ") + self._control[control]
+        tokens, text = b"", f"{name}: {head.prompt}" if head.prompt else name
+        for _, control, following in notes:
+            tokens += phrase(text + " ") + self._control[control]
+            if count(tokens) > self._most:
+                return tokens
             text = " " + following
-        yield phrase(text)
+        return tokens + phrase(text)

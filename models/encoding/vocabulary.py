@@ -3,7 +3,8 @@
 import json
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ _LONGEST_KEPT = 48
 _MOST_KEPT = 100_000
 _SECTION, _LONGEST_SECTION = 8192, 65_536  # characters
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_NEXT_TEXT, _NO_TOKEN = "\xff", b"\xff" * 4  # UTF-8 has no such byte, and no id ends in one
+# The commonest symbols, each with spaces on the sides where words touch it.
+_SET_APART = [(each.strip(), each) for each in (b" ,", b" .", b"( ", b" )", b' " ', b" - ", b" ' ")]
 _ASCII_PIECES = re.compile("[A-Za-z0-9]+|.")
 
 
@@ -38,12 +42,17 @@ class Vocabulary:
         for word, number in words.items():
             if self._tokenizer.token_to_id(word) != number:
                 raise ModelUnavailable(f"its tokenizer's ids leave a gap before {word!r}")
-        self.tokens: Callable[[str], Tokens] = self.encode
+        self.tokens_of_each: Callable[[Sequence[str]], Iterable[Tokens]] = partial(map, self.encode)
         stages = [
             (pipeline.get(name) or {}).get("type") for name in ("normalizer", "pre_tokenizer")
         ]
         if stages == ["BertNormalizer", "BertPreTokenizer"] and not words:
-            self.tokens = _WordByWord(self, self._tokenizer.model, pipeline["normalizer"]).tokens
+            by_word = _WordByWord(self, self._tokenizer.model, pipeline["normalizer"])
+            self.tokens_of_each = by_word.tokens_of_each
+
+    def tokens(self, text: str) -> Tokens:
+        [tokens] = self.tokens_of_each([text])
+        return tokens
 
     def control(self, token: str) -> Tokens:
         if token not in self.control_ids:
@@ -53,9 +62,9 @@ class Vocabulary:
         return _pack([self.control_ids[token]])
 
     def encode(self, text: str) -> Tokens:
-        if len(text) <= _SECTION:
+        if len(text) <= _LONGEST_KEPT:
             return _pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
-        encode = self._tokenizer.encode_batch_fast  # this form lets other threads run meanwhile
+        encode = self._tokenizer.encode_batch_fast  # it skips offsets, and lets other threads run
         return b"".join(
             _pack(encode([section], add_special_tokens=False)[0].ids) for section in _sections(text)
         )
@@ -115,13 +124,14 @@ def _pack(ids: list[int]) -> Tokens:
 class Words(dict[str, Tokens]):
     """The tokens of words met before. Most words repeat, and a lookup is far cheaper."""
 
-    def __init__(self, encode: Callable[[str], Tokens]) -> None:
-        self._encode = encode
+    def __init__(self, encode: Callable[[str], Tokens], longest: int = _LONGEST_KEPT) -> None:
+        self._encode, self._longest = encode, longest
+        self._most = _MOST_KEPT * _LONGEST_KEPT // longest
 
     def __missing__(self, word: str) -> Tokens:
         tokens = self._encode(word)
-        if len(word) <= _LONGEST_KEPT:
-            if len(self) >= _MOST_KEPT:
+        if len(word) <= self._longest:
+            if len(self) >= self._most:
                 self.clear()
             self[word] = tokens
         return tokens
@@ -135,22 +145,32 @@ class _WordByWord:
 
     def __init__(self, vocabulary: Vocabulary, model: Any, normalizer: dict[str, Any]) -> None:
         self._encode, self._model, self._lowers = vocabulary.encode, model, normalizer["lowercase"]
-        self._words, self._pieces = Words(self._new_word), Words(self._new_piece)
+        self._words = Words(self._new_word)
+        # A vocabulary's whole words stand roughly by frequency, and are most of any text.
+        for number in range(_MOST_KEPT // 3):
+            word = model.id_to_token(number) or ""
+            if word.isascii() and word.isalnum() and word.islower() and len(word) <= _LONGEST_KEPT:
+                self._words[word] = _pack([number])
 
-    def tokens(self, text: str) -> Tokens:
-        return self._words.join(text.split(" "))
+    def tokens_of_each(self, texts: Sequence[str]) -> list[Tokens]:
+        """The pipeline does the same to case and symbols. Doing it first leaves fewer new words.
+
+        Words are looked up as UTF-8, a character for each byte.
+        """
+        joined = b" \xff ".join(map(str.encode, texts))
+        if self._lowers:
+            joined = joined.lower()
+        for symbol, apart in _SET_APART:
+            joined = joined.replace(symbol, apart)
+        tokens = self._words.join(joined.decode("latin-1").split(" "))
+        return tokens.split(_NO_TOKEN) if texts else []
 
     def _new_word(self, word: str) -> Tokens:
+        if word == _NEXT_TEXT:
+            return _NO_TOKEN
         if not (word.isascii() and word.isprintable()):
-            return self._encode(word)
-        # On these characters, all the pipeline does is lower case and set each symbol apart.
-        word = word.lower() if self._lowers else word
-        return (
-            self._pieces[word] if word.isalnum() else self._pieces.join(_ASCII_PIECES.findall(word))
-        )
-
-    def _new_piece(self, piece: str) -> Tokens:
-        whole = self._model.token_to_id(piece)
-        return _pack(
-            [whole] if whole is not None else [each.id for each in self._model.tokenize(piece)]
-        )
+            return self._encode(word.encode("latin-1").decode())
+        # On these characters, all that is left for the pipeline is to set each symbol apart.
+        if word.isalnum() or len(word) == 1:
+            return _pack([each.id for each in self._model.tokenize(word)])
+        return self._words.join(_ASCII_PIECES.findall(word))

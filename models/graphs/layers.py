@@ -64,9 +64,10 @@ class Layer:
     def finish(self, ops: Ops[T], x: T, context: T) -> T:
         """From the heads' context [B, H, L, D] to the layer's output [B, L, W]."""
         x = self.mix_norm(ops, ops.add(self.mix(ops, merge_heads(ops, context, self.width)), x))
-        total = x
+        total, inner = x, ops.for_feed_forward()
         for expand, contract in self._feed_forwards(ops.hidden_part):
-            total = ops.add(contract(ops, activate(ops, self.activation, expand(ops, x))), total)
+            hidden = activate(inner, self.activation, expand(inner, x))
+            total = inner.add(contract(inner, hidden), total)
         return self.norm(ops, total)
 
     def _feed_forwards(self, part: int | None) -> list[tuple[Linear, Linear]]:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from models.graphs.ops import MASKED, Array
+from models.graphs.ops import MASKED, Array, Ops
 
 # Abramowitz and Stegun 7.1.26: erf to 1.5e-7. NumPy has none of its own.
 _ERF_STEP = 0.3275911
 _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-class NumpyOps:
+class NumpyOps(Ops[Any]):
     hidden_part: int | None = None
 
     def weight(self, value: Array) -> Any:

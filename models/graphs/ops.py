@@ -21,6 +21,10 @@ class Ops(Protocol[T]):
     # A wider feed-forward runs as a sum of parts about this wide. None keeps it whole.
     hidden_part: int | None
 
+    def for_feed_forward(self) -> "Ops[T]":
+        """The operations for a layer's feed-forward, which may round more than these."""
+        return self
+
     def weight(self, value: Array) -> T: ...
 
     def embed(self, table: Array, ids: T) -> T: ...

@@ -197,12 +197,13 @@ def test_dead_letters_are_listed_shown_and_purged(redis, start):
     assert second["letter"] in dead("list")
 
 
-def test_check_measures_each_bucket(redis):
+def test_check_measures_the_candidate_that_serves(redis):
     ended = bucketline("check", "reranker", url=redis.url, env={"BUCKETLINE_RUNTIME": "openvino"})
-    rows = [line.split() for line in ended.stdout.splitlines() if line.startswith("  L")]
     assert ended.returncode == 0, ended.stdout
-    assert len(rows) > 20
-    assert all(float(error) <= 0.02 and float(rate) > 0 for _, error, rate, *_ in rows)
+    [(*_, error, rate, _)] = [
+        line.split() for line in ended.stdout.splitlines() if line.endswith(" ok")
+    ]
+    assert float(error) <= 0.02 and float(rate) > 0
     assert (
         bucketline(
             "check", "classifier", url=redis.url, env={"BUCKETLINE_CLASSIFIER": "/absent"}

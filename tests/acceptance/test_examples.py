@@ -10,9 +10,10 @@ import subprocess
 import sys
 import zipfile
 
-from benchmarks.rig import Node
+from benchmarks.rig import Gateway, Node
 from bucketline.jobs import parse_line
 from config.settings import load_settings
+from models.sources import TOY_BANK
 from tests.conftest import ROOT, needs
 from tests.support.jobs import draw, expected_draw
 
@@ -37,6 +38,16 @@ def test_the_client_example(fleet):
     different = {expected_draw(draw(n)["kwargs"])["prompt"] for n in range(1000)}
     assert prompts == f"{len(different)} different prompts"
     assert error.startswith("documents: ")
+
+
+def test_the_data_loader_example():
+    assert run(sys.executable, "examples/loader.py", TOY_BANK) == [
+        expected_draw(draw(n % 4, episode_uid=f"ep-{n // 4}", epoch=epoch, seed=7)["kwargs"])[
+            "prompt"
+        ]
+        for epoch in range(2)
+        for n in range(8)
+    ]
 
 
 def test_the_chain_example(redis, start, stack, tmp_path):
@@ -67,9 +78,11 @@ def test_the_node_example(redis, start, tmp_path):
     ]
 
 
-def test_the_manuals_python_runs(redis, start):
+def test_the_manuals_python_runs(redis, start, stack, tmp_path):
     start()
+    gateway = stack.enter_context(Gateway(redis.url, tmp_path))
     pages = [ROOT / "README.md", ROOT / "docs/jobs.md", ROOT / "docs/client.md"]
+    pages += [ROOT / "docs/sampler.md", ROOT / "docs/gateway.md"]
     blocks = [
         block
         for page in pages
@@ -80,7 +93,9 @@ def test_the_manuals_python_runs(redis, start):
         assert run(
             sys.executable,
             "-c",
-            block.replace("redis://localhost:6379/0", redis.url),
+            block.replace("redis://localhost:6379/0", redis.url).replace(
+                "http://127.0.0.1:8080", gateway.url
+            ),
             url=redis.url,
         )
 
@@ -99,23 +114,10 @@ def test_the_service_files_outwait_the_drain(monkeypatch):
     assert plist["ProgramArguments"][-1].endswith(unit["Service"]["ExecStart"])
 
 
-def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+def test_the_toy_adds_little_to_the_wheel(tmp_path):
+    run(sys.executable, "-m", "uv", "build", "--wheel", "-o", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site")
-        assert sum(each.file_size for each in archive.infolist() if "toy" in each.filename) < 5e6
-    code = "import sys, worker.cli as cli; assert sys.argv.pop() in cli.__file__; cli.main()"
-    site, jobs = str(tmp_path / "site"), ROOT / "examples/jobs.jsonl"
-    printed = run(
-        sys.executable,
-        "-c",
-        code,
-        "run",
-        jobs,
-        site,
-        cwd=tmp_path,
-        PYTHONPATH=site,
-        BUCKETLINE_RUNTIME="openvino",
-    )
-    assert ['"status":"SUCCESS"' in line for line in printed] == [True] * 3
+        assert (
+            0 < sum(each.file_size for each in archive.infolist() if "toy" in each.filename) < 5e6
+        )

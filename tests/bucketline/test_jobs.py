@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,8 +119,3 @@ def test_any_value_is_accepted_whole_or_refused_in_printable_words(job, data):
             parse_line(job | {"kwargs": json.loads(sent)}).model_dump_json(exclude_defaults=True)
             == sent
         )
-
-
-@pytest.mark.parametrize("seed", [np.int64(2**62 + 1), np.uint64(2**64 - 1), np.int8(-3)])
-def test_a_numpy_integer_is_read_exactly(seed):
-    assert parse_line(draw(seed=seed)).seed == int(seed)

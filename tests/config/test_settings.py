@@ -1,6 +1,7 @@
 import pytest
 
 from bucketline.address import Address
+from bucketline.layout import Layout
 from config.settings import Model, Settings, SettingsError, load_settings
 from tests.conftest import ROOT
 from tests.support.jobs import MMARCO
@@ -82,6 +83,8 @@ def test_preload_takes_families_and_names(load):
         ("[rerankers.big]\nsource = 'a/b'\nmax_token = 99", {}, "big.max_token: Extra"),
         ("[reranker]\nsource = 'a/b'\nmax_tokens = 9", {}, "^reranker in .*: max_tokens: "),
         ("[reranker]\nsource = 'a/b'\nword_splitter = 'char'", {}, "GLiNER2 classifiers only"),
+        (None, {"result_url": "redis://other/1"}, "^BUCKETLINE_RESULT_URL: .*broker's server"),
+        (None, {"transport_options": "sep=:"}, "^BUCKETLINE_TRANSPORT_OPTIONS: .*JSON"),
         (None, {"reranker": "{oops"}, "^BUCKETLINE_RERANKER: "),
     ],
 )
@@ -111,7 +114,7 @@ def test_an_address_keeps_its_password_to_itself():
     address = Address.parse(
         "sentinel://me:p%40ss@a;sentinel://[::1]:5/2?master_name=m&sentinel_password=p2ss"
     )
-    assert (address.username, address.password) == ("me", "p@ss")
+    assert (address.options["username"], address.options["password"]) == ("me", "p@ss")
     assert str(address) == "sentinel://a:26379/2;sentinel://[::1]:5/2"
     assert "p@ss" not in repr(address)
     assert "p2ss" not in repr(address)
@@ -124,3 +127,58 @@ def test_every_setting_is_in_the_manual():
         for name in Settings.model_fields
         if f"`{name.upper()}`" not in manual and f"[{name}]" not in manual
     ] == []
+
+
+def links(service, port=9100):
+    """The variables that Kubernetes gives every pod for a Service, after BUCKETLINE_."""
+    url, each = f"tcp://10.0.0.1:{port}", f"PORT_{port}_TCP"
+    names = {"SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": port, "SERVICE_PORT_HTTP_API": port}
+    names |= {"PORT": url, each: url, f"{each}_PROTO": "tcp", f"{each}_PORT": port}
+    names |= {f"{each}_ADDR": "10.0.0.1"}
+    return {service + name: str(value) for name, value in names.items()}
+
+
+@pytest.mark.parametrize("service", ["", "REDIS_", "METRICS_", "GATEWAY_V2_"])
+def test_a_kubernetes_services_variables_are_ignored_and_typos_are_not(load, service):
+    assert load("metrics_port = 9", **links(service)).metrics_port == 9
+    with pytest.raises(SettingsError, match="did you mean BUCKETLINE_METRICS_PORT"):
+        load(metric_port="9100")
+
+
+@pytest.mark.parametrize(
+    ("ours", "broker", "backend", "databases"),
+    [
+        ({}, "redis://a/1", "redis://a/2", (1, 2)),
+        ({}, "redis://a/1", "", (1, 1)),
+        ({"redis_url": "redis://a/3"}, "", "redis://a/2", (3, 2)),
+        (
+            {"redis_url": "redis://a/3", "result_url": "redis://a/4"},
+            "redis://a",
+            "redis://a",
+            (3, 4),
+        ),
+        ({"redis_url": "redis://a/3"}, "redis://b/1", "redis://a/2", (3, 3)),
+        ({}, "amqp://a", "django-db", (0, 0)),
+    ],
+)
+def test_celerys_urls_serve_where_ours_are_unset(
+    load, monkeypatch, ours, broker, backend, databases
+):
+    monkeypatch.setenv("CELERY_BROKER_URL", broker)
+    monkeypatch.setenv("CELERY_RESULT_BACKEND", backend)
+    layout = load(**ours).layout
+    assert (layout.db, layout.result_db) == databases
+
+
+def test_transport_options_are_a_table_or_json(load):
+    table = '[transport_options]\nsep = ":"\nvisibility_timeout = 60'
+    assert load(table).transport_options == {"sep": ":"}
+    assert load(table, transport_options='{"priority_steps": [0]}').layout == Layout(steps=(0,))
+
+
+def test_api_keys_are_never_shown(load):
+    settings = load(api_keys="hunter2, hunter3")
+    assert [key.get_secret_value() for key in settings.api_keys] == ["hunter2", "hunter3"]
+    with pytest.raises(SettingsError, match=r"^BUCKETLINE_API_KEYS: ") as raised:
+        load(api_keys="hunteré")
+    assert "hunter" not in f"{settings!r} {settings.model_dump_json()} {raised.value}"

@@ -27,9 +27,7 @@ def test_held_jobs_and_finished_results_outlast_two_crashes(
     durable, stack, start, faults, tmp_path
 ):
     needs("redis-server")
-    server = stack.enter_context(
-        Server(tmp_path, "--appendonly", durable, "--appendfsync", "always")
-    )
+    server = stack.enter_context(Server(tmp_path, "--appendonly", durable, "--appendfsync", "no"))
     node = start(url=server.url, env=faults.env, lease_seconds=1)
     ids = server.push([rerank(faults.gate)] * 4)
     faults.reached()

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from benchmarks.rig import until
-from tests.conftest import ROOT, bucketline, status
+from tests.conftest import ROOT, bucketline, nodes, status
 from tests.support.jobs import classify, draw, expected_draw, succeeded
 from tests.support.messages import KWARGS, envelope
 
@@ -40,7 +40,7 @@ def test_a_rolling_upgrade_loses_and_fails_nothing(redis, start, start_old, tmp_
     bad = start(classifier=tmp_path / "absent", prompt_bank="", lease_seconds=1)
     until(lambda: status(redis.url)["scheduled"] == 200)
     stopped = start_old()
-    until(lambda: len(status(redis.url)["nodes"]) == 2)
+    until(lambda: len(nodes(redis.url)) == 2)
     jobs = [classify(), draw()] * 500
     assert succeeded(redis.run(jobs))
     assert bad.events("model.unavailable")

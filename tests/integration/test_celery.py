@@ -19,6 +19,15 @@ from tests.support.jobs import draw, expected_draw, rerank
 @pytest.fixture
 def app(fleet):
     with stock_celery(fleet.url) as producer:
+        subscribe = producer.backend.result_consumer._consume_from
+
+        def subscribe_and_wait(job_id):
+            """Celery does not wait for the reply, so fakeredis's threads can pass it."""
+            subscribe(job_id)
+            channel = producer.backend.get_key_for_task(job_id)
+            until(lambda: fleet.client.pubsub_numsub(channel)[0][1], pause=0.001)
+
+        producer.backend.result_consumer._consume_from = subscribe_and_wait
         yield producer
 
 

@@ -1,6 +1,12 @@
 import asyncio
 import itertools
+import json
+import multiprocessing
+import pickle
+import threading
 import uuid
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
 
 import pytest
 
@@ -13,6 +19,7 @@ from bucketline import (
     Rerank,
     ResultTimeout,
 )
+from tests.conftest import bucketline
 from tests.support.jobs import ANSWER, OTHERS, QUERY, TOPICS, draw, expected_draw, rerank
 
 DRAW = draw()["kwargs"]
@@ -114,3 +121,57 @@ def test_a_stream_reads_no_further_ahead_than_its_window(client, window):
     ):
         assert finished.json == expected_draw(draw(done)["kwargs"])
     assert next(frames) <= 40 + window
+
+
+def test_a_cancelled_job_never_runs_and_an_ended_one_stays_ended(client, fleet):
+    queue = str(uuid.uuid4())
+    handle = client.submit.sample_prompt(**DRAW, queue=queue)
+    assert handle.cancel()
+    handle.forget()
+    fleet.client.lmove(queue, "bucketline", "RIGHT", "LEFT")
+    after = client.submit.sample_prompt(**DRAW)
+    answer = after.result()
+    with pytest.raises(JobRevoked, match="cancelled"):
+        handle.result()
+    assert (after.cancel(), after.result()) == (False, answer)
+    after.forget()
+    assert fleet.state(after.id) is None
+
+
+def test_no_timeout_outlasts_the_one_that_the_job_was_sent_with(client, fleet):
+    queue = str(uuid.uuid4())
+    handle = client.submit.sample_prompt(**DRAW, queue=queue, timeout=timedelta(0))
+    with pytest.raises(ResultTimeout):
+        handle.result()
+    threading.Timer(0.1, fleet.client.lmove, (queue, "bucketline", "RIGHT", "LEFT")).start()
+    assert handle.result(timeout=None).model_dump() == expected_draw(DRAW)
+
+
+def test_clients_and_handles_work_in_a_spawned_process(client, fleet):
+    handle = client.submit.sample_prompt(**DRAW)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        calls = pool.submit(client.sample_prompt, **DRAW), pool.submit(handle.result)
+        assert [call.result() for call in calls] == [handle.result()] * 2
+    copy = pickle.loads(pickle.dumps(AsyncClient(fleet.url)))
+
+    async def use():
+        async with copy:
+            return await copy.sample_prompt(**DRAW)
+
+    assert asyncio.run(use()) == handle.result()
+
+
+def test_a_job_can_decline_its_dead_letter(client, fleet):
+    handles = [
+        client.submit.sample_prompt(**DRAW, bank="absent", dead_letter=kept) for kept in (1, 0)
+    ]
+    assert [type(handle.wait().error) for handle in handles] == [InvalidJob] * 2
+    notes = b"".join(fleet.client.hvals("bucketline:dead:why")).decode()
+    assert [handle.id in notes for handle in handles] == [True, False]
+
+
+def test_a_job_files_ids_come_back(fleet):
+    lines = [draw() | {"id": "a"}, draw(0.5) | {"id": [2**70, "\ud800"]}, draw()]
+    ended = bucketline("submit", "-", url=fleet.url, stdin="\n".join(map(json.dumps, lines)))
+    results = list(map(json.loads, ended.stdout.splitlines()))
+    assert [each.get("id", ...) for each in results] == [each.get("id", ...) for each in lines]

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.rig import until
 from models.sources import TOY_CLASSIFIER
-from tests.conftest import bucketline
+from tests.conftest import bucketline, nodes
 from tests.support import checkpoints, oracles
 from tests.support.jobs import (
     ANSWER,
@@ -114,7 +114,7 @@ def test_bad_jobs_fail_alone_with_the_cause(fleet):
         "InvalidJob: querry: unknown argument": rerank(querry="a"),
         "InvalidJob: model: holds half of a surrogate": classify(model="\ud83d"),
         "InvalidJob: tasks: required": classify(tasks=None),
-        "InvalidJob: text: ": classify({"__type__": "bytes", "__value__": "a"}),
+        "InvalidJob: text: ": classify({"__type__": "base64", "__value__": "/w=="}),
         "InvalidJob: model: this node has no reranker named '/etc'": rerank(model="/etc"),
         "InvalidJob: bank: this node has no bank named 'x'": draw(bank="x"),
         "InvalidJob: the bank has no prompt": draw(task="juggle"),
@@ -183,7 +183,7 @@ FOREIGN = {
 }
 
 
-def test_a_node_with_no_settings_reranks_any_language(redis, start):
+def test_a_node_with_no_reranker_chosen_reranks_any_language(redis, start):
     start()
     jobs = [rerank(query, documents) for query, documents in FOREIGN.items()]
     chosen = rerank(*FOREIGN.copy().popitem(), model="default")
@@ -237,8 +237,8 @@ def test_submit_reuses_results_only_while_a_models_files_are_the_same(redis, sta
     folder = checkpoints.copy(TINYBERT, tmp_path / "model")
 
     def stamps():
-        nodes = json.loads(bucketline("status", "--json", url=redis.url).stdout)["nodes"]
-        return [each["stamp"] for node in nodes for each in node["models"] if "stamp" in each]
+        models = [each for node in nodes(redis.url) for each in node["models"]]
+        return [each["stamp"] for each in models if "stamp" in each]
 
     def submit(change=lambda: None):
         node = start(reranker=folder)

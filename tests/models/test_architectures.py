@@ -41,10 +41,10 @@ def test_every_architecture_is_tested():
 
 
 @pytest.mark.parametrize("name", [MMARCO, MXBAI, *RANDOM])
-def test_logits_equal_sentence_transformers_alone_and_sharing_a_lane(name, tmp_path):
+def test_logits_equal_sentence_transformers_alone_and_sharing_a_lane(name, tmp_path, cache_dir):
     model_type, changes = RANDOM.get(name, (None, None))
     source = checkpoints.write(tmp_path / "m", model_type, **changes) if model_type else name
-    local = Local(source, "reranker", tmp_path)
+    local = Local(source, "reranker", cache_dir)
     expected = assert_reranks_alike(local, source)
     [shared] = local.answer(RERANK, buckets=[max(local.loaded.buckets)])
     assert oracles.scores_by_index(shared) == pytest.approx(expected, abs=2e-3)
@@ -74,6 +74,7 @@ def test_fixed_labels_equal_the_pipeline_on_openvino_numpy_and_core_ml(name, tmp
 
     pytest.importorskip("coremltools")
     coreml_double.install(monkeypatch.setattr)
+    coreml_double.spare(monkeypatch.setattr)
     built = Local(source, "classifier", tmp_path, "coreml", max_tokens=64)
     assert [result["scores"]["label"] for result in built.answer(*jobs)] == expected
 

@@ -67,14 +67,16 @@ def zero_the_middle(file):
 @pytest.mark.parametrize(
     "spoil", [zero_the_middle, lambda file: file.write_bytes(b""), lambda file: file.unlink()]
 )
-def test_no_damage_to_the_cache_changes_an_answer(spoil, tmp_path):
+def test_no_damage_to_the_cache_changes_an_answer(spoil, tmp_path, monkeypatch):
+    monkeypatch.setattr("models.probes._MOST_TOKENS", 1000)
+
     def answer():
         local = Local("toy", "classifier", tmp_path, precision="auto")
-        return local.answer(classify()), local.runtime.inspect(local.loaded.buckets[0])
+        return local.answer(classify()), local.loaded.passed_over
 
     expected = answer()
     files = [file for file in files_in(tmp_path) if file.stat().st_size]
-    assert {"model.bin", "model.xml", "probes.json", CHECKSUMS} <= {file.name for file in files}
+    assert {"model.bin", "model.xml", CHECKSUMS} <= {file.name for file in files}
     for file in files:
         spoil(file)
         assert answer() == expected, file
@@ -124,7 +126,7 @@ def test_old_builds_are_pruned_unless_a_process_uses_them(tmp_path):
         ("runtimes/coreml/mil_ops.py", {"coreml"}),
         ("runtimes/openvino/ops.py", {"openvino"}),
         ("backbones/bert.py", {"coreml", "openvino"}),
-        ("sampler.py", set()),
+        ("batcher.py", set()),
     ],
 )
 def test_a_change_to_the_code_rebuilds_only_what_it_bears_on(

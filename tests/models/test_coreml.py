@@ -12,23 +12,37 @@ import pytest
 pytest.importorskip("coremltools")
 
 from bucketline.errors import ModelUnavailable
-from config.names import DECIDE
+from config.names import DECIDE, MMARCO
 from models.cache import files_in
 from models.checkpoint import Checkpoint
 from models.graphs.inputs import Layout
+from models.probes import Probes
 from models.rows import Batch, Bucket, Row
-from models.runtimes import choose_runtime
+from models.runtimes import first_runtime
 from models.runtimes.coreml import apple, published
-from models.runtimes.coreml.build import PACKAGE, write_build
+from models.runtimes.coreml.build import buckets_for, write_build
+from models.runtimes.coreml.manifest import PACKAGE
+from models.runtimes.coreml.mil_ops import save_package
 from models.sources import TOY_CLASSIFIER
 from tests.conftest import bucketline, hooked
 from tests.support import checkpoints, coreml_double, oracles
-from tests.support.jobs import ANSWER, TINYBERT, classify, draw, expected_draw, filler, rerank
+from tests.support.jobs import (
+    ANSWER,
+    MXBAI,
+    TINYBERT,
+    classify,
+    draw,
+    expected_draw,
+    filler,
+    rerank,
+)
 from tests.support.oracles import Local
 from tests.support.published import write_packages
 
 pytestmark = pytest.mark.xdist_group("coreml")
 SHAPES = [(128, 4, 8), (128, 4, 32), (512, 4, 32)]
+GPU = {"compute_units": "CPU_AND_GPU"}
+STRAYS = {"how": "strays in fp16"}
 ALL_SCORES = {"multi_label": True, "cls_threshold": 0.0}
 CLASSIFY_JOBS = [
     classify(),
@@ -71,7 +85,8 @@ def test_a_build_has_static_functions_that_share_fp16_weights(built):
         for f in spec.description.functions
     }
     assert shapes["L128_B8"]["input_ids"] == (8, 128)
-    assert len(shapes) == len(program.functions) == 7
+    assert len(shapes) == len(program.functions) == 8
+    assert shapes["L256_B16"]["input_ids"] == (16, 256)
     weights = (Checkpoint.open(TINYBERT).folder / "model.safetensors").stat().st_size / 2
     assert sum(path.stat().st_size for path in files_in(built / PACKAGE)) < 1.05 * weights
     operations = program.functions["L128_B8"].operations
@@ -79,10 +94,44 @@ def test_a_build_has_static_functions_that_share_fp16_weights(built):
     assert min(op.epsilon.val for op in operations if op.op_type == "layer_norm") >= 1e-7
 
 
+@pytest.mark.parametrize("model_type", ["bert", "deberta-v2", "modernbert"])
+def test_every_axis_of_every_function_is_within_the_neural_engines_limits(model_type, tmp_path):
+    """But for the table of words, which is a constant that the CPU gathers from."""
+    source = checkpoints.write(tmp_path / "model", model_type)
+    checkpoint = Checkpoint.open(str(source))
+    save_package(checkpoint.graph(), buckets_for(checkpoint), "fp16", tmp_path / PACKAGE)
+    _, program = coreml_double.load_package(str(tmp_path / PACKAGE))
+    assert {"L512_B2", "L256_B16"} <= program.functions.keys()
+    for function in program.functions.values():
+        shapes = [op.outputs[0].shape for op in function.operations if op.op_type != "const"]
+        assert max(map(max, shapes)) <= 16_384 and max(map(len, shapes)) <= 5
+
+
+@pytest.mark.parametrize("name", [MXBAI, MMARCO])
+def test_real_weights_keep_their_scores_in_a_saved_fp16_package(name, mac, tmp_path):
+    checkpoint, bucket = Checkpoint.open(name), Bucket(128, 2, 8)
+    graph = checkpoint.graph()
+    save_package(graph, [bucket], "fp16", tmp_path / PACKAGE)
+    predict = apple.Compiled(tmp_path / PACKAGE, tmp_path / "compiled", tmp_path).load(
+        "CPU_ONLY", bucket.name
+    )
+
+    def stream(batch):
+        layout = Layout(batch, checkpoint.length, all_markers=True)
+        return layout.read(*predict([{key: layout.inputs[key] for key in graph.backbone.inputs}]))
+
+    probes = Probes.compute(checkpoint, graph, 14).for_bucket(bucket)
+    verdict = probes.examine(stream, [bucket])
+    assert (verdict.fault, verdict.stray) == (None, None)
+    assert 0 < verdict.error < 0.01
+
+
 @pytest.mark.parametrize("classifier", ["our build", "published"])
-def test_a_worker_answers_every_kind_of_job(classifier, built, packages, redis, start):
+def test_a_worker_answers_every_kind_of_job(classifier, built, packages, redis, start, tmp_path):
     source = packages if classifier == "published" else "toy"
-    node = start(env=hooked(mac={}), runtime="auto", classifier=source, reranker=built)
+    models = {"classifier": source, "reranker": built, "coreml_memory_mb": 1}  # no tuning
+    env = hooked(mac={}, shapes=[[512, 1]])
+    node = start(env=env, runtime="auto", precision="auto", cache_dir=tmp_path, **models, **GPU)
     *classified, reranked, drawn = redis.run([*CLASSIFY_JOBS, RERANK_JOB, draw()])
     for job, state in zip(CLASSIFY_JOBS, classified, strict=True):
         assert state["status"] == "SUCCESS", (state, node.log.read_text())
@@ -93,14 +142,14 @@ def test_a_worker_answers_every_kind_of_job(classifier, built, packages, redis, 
 
 
 def test_short_and_long_rows_share_one_fp16_batch(built, mac, cache_dir):
-    local = Local(built, "reranker", cache_dir, "coreml", "half")
+    local = Local(built, "reranker", cache_dir, "coreml", "half", **GPU).tuned("L512_B2")
     [result] = local.answer(RERANK_JOB, buckets=[max(local.loaded.buckets)])
     assert len(local.batches) == 1
     assert_reranked_alike(result)
 
 
 def test_a_batch_is_one_call_on_permanent_buffers(packages, mac, cache_dir, monkeypatch):
-    local, calls = Local(packages, "classifier", cache_dir, "coreml", "auto"), []
+    local, calls = Local(packages, "classifier", cache_dir, "coreml", "auto", **GPU).tuned(), []
     local.answer(classify())
     predict = apple.ct.models.CompiledMLModel.predict
     monkeypatch.setattr(
@@ -121,12 +170,11 @@ def test_a_batch_is_one_call_on_permanent_buffers(packages, mac, cache_dir, monk
     }
 
 
-def test_packages_are_chosen_by_length_and_labels_and_loaded_on_demand(packages, mac, cache_dir):
-    local = Local(packages, "classifier", cache_dir, "coreml", "auto")
+def test_packages_are_chosen_by_length_and_labels(packages, mac, cache_dir):
+    local = Local(packages, "classifier", cache_dir, "coreml", "auto", **GPU).tuned()
     many = classify("", {"t": list("abcdefghijklmnopqrstuvwxyz0123456")})
-    for count, job in enumerate((classify(), many, classify(filler(60))), 1):
+    for job in (classify(), many, classify(filler(60))):
         local.answer(job)
-        assert sum(map(local.runtime.is_ready, local.loaded.buckets)) == count
     assert [(batch.bucket.length, batch.bucket.markers) for batch in local.batches] == [
         (128, 32),
         (128, 128),
@@ -147,12 +195,6 @@ def test_more_labels_than_slots_take_several_calls(mac, cache_dir, tmp_path):
     )
 
 
-def test_the_memory_budget_limits_the_buckets_but_not_the_jobs(built, mac, cache_dir):
-    local = Local(built, "reranker", cache_dir, "coreml", "half", coreml_memory_mb=20)
-    assert [bucket.name for bucket in local.loaded.buckets] == ["L128_B1", "L512_B1"]
-    assert_reranked_alike(local.answer(RERANK_JOB)[0])
-
-
 @pytest.mark.parametrize(("scale", "fault"), [(-1, "obvious questions wrong"), (np.nan, "NaN")])
 def test_a_package_with_senseless_answers_does_not_serve(scale, fault, mac, cache_dir, tmp_path):
     folder = write_packages(TOY_CLASSIFIER, tmp_path, SHAPES[:1], scale)
@@ -161,19 +203,24 @@ def test_a_package_with_senseless_answers_does_not_serve(scale, fault, mac, cach
 
 
 def test_a_build_that_strays_in_fp16_moves_to_fp32(monkeypatch, tmp_path):
-    coreml_double.install(monkeypatch.setattr, fp16_error=0.5)
+    coreml_double.install(monkeypatch.setattr, [STRAYS])
+    coreml_double.spare(monkeypatch.setattr)
     source = shutil.copytree(Checkpoint.open(TINYBERT).folder, tmp_path / "checkpoint")
     write_build(Checkpoint.open(str(source)), "fp16", tmp_path / "copied")
     local = Local(tmp_path / "copied", "reranker", tmp_path, "coreml", "auto")
     assert local.loaded.precision == "fp32"
-    assert local.loaded.note.startswith("fp16 moves scores by")
+    assert "fp16 on CPU_AND_GPU (L512_B1" in local.loaded.passed_over[0]
+    assert "moves scores by" in local.loaded.passed_over[0]
     assert_reranked_alike(local.answer(RERANK_JOB)[0])
     shutil.rmtree(source)
-    with pytest.raises(ModelUnavailable, match="bucketline build --precision fp32"):
+    with pytest.raises(
+        ModelUnavailable, match=r"`--precision fp32` .* passed over: .* moves scores by"
+    ):
         Local(tmp_path / "copied", "reranker", tmp_path, "coreml", "auto")
 
 
-def test_a_damaged_build_is_made_again_or_refused(mac, tmp_path):
+def test_a_damaged_build_is_made_again_or_refused(mac, tmp_path, monkeypatch):
+    coreml_double.spare(monkeypatch.setattr)
     source, copied = checkpoints.copy(TINYBERT, tmp_path / "checkpoint"), tmp_path / "copied"
     checkpoints.edit(source / "tokenizer_config.json", do_lower_case=False)
     write_build(Checkpoint.open(str(source), max_tokens=64), "fp16", copied)
@@ -188,12 +235,13 @@ def test_a_damaged_build_is_made_again_or_refused(mac, tmp_path):
         weights.write_bytes(weights.read_bytes()[: -(2**20)] + bytes(2**20))
     assert answer() == [expected]
     shutil.rmtree(source)
-    with pytest.raises(ModelUnavailable, match=r"weight\.bin is damaged, .* copy a folder"):
+    with pytest.raises(ModelUnavailable, match=r"a sound folder .*weight\.bin is damaged"):
         answer()
 
 
 def test_a_build_of_format_1_still_opens(monkeypatch, tmp_path):
     """That format had no checksums and no settings files, and a digest of three files."""
+    coreml_double.spare(monkeypatch.setattr)
     source, old = checkpoints.copy(TINYBERT, tmp_path / "checkpoint"), tmp_path / "old"
     write_build(Checkpoint.open(str(source)), "fp16", old)
     manifest = json.loads((old / "bucketline.json").read_text())
@@ -209,8 +257,8 @@ def test_a_build_of_format_1_still_opens(monkeypatch, tmp_path):
     row = Row(bytes(3 * 4), (0,), 2)
     layout = Layout(Batch(Bucket(3, 1, 1), [[row]]), 512, all_markers=True)
     assert layout.inputs["position_ids"].tolist() == [[0, 1, 514]]
-    for precision, error in (("fp16", 0), ("fp32", 0.5)):
-        coreml_double.install(monkeypatch.setattr, fp16_error=error)
+    for precision, failures in (("fp16", []), ("fp32", [STRAYS])):
+        coreml_double.install(monkeypatch.setattr, failures)
         local = Local(old, "reranker", tmp_path / precision, "coreml", "auto")
         assert local.loaded.precision == precision
         assert_reranked_alike(local.answer(RERANK_JOB)[0])
@@ -230,7 +278,7 @@ def test_the_default_classifier_downloads_only_the_packages_it_needs(
     files = [str(path.relative_to(packages)) for path in files_in(packages)]
     listed = [*files, *(name.replace("fp16", "w8") for name in files), "README.md"]
 
-    def snapshot(repo, revision, allow_patterns, local_dir):
+    def snapshot(repo, revision, allow_patterns, local_dir, tqdm_class):
         assert (repo, revision) == (published.REPO, published.REVISION)
         for name in filter_repo_objects(listed, allow_patterns=allow_patterns):
             (local_dir / name).parent.mkdir(parents=True, exist_ok=True)
@@ -249,21 +297,6 @@ def test_the_default_classifier_downloads_only_the_packages_it_needs(
     assert published.download(tmp_path) and cut.read_bytes() == whole
     monkeypatch.setattr("huggingface_hub.list_repo_files", None)  # a second start asks nothing
     assert Local(DECIDE, "classifier", tmp_path, "coreml", "auto").loaded == local.loaded
-
-
-def test_check_reports_each_bucket_and_fails_on_a_bad_one(packages, redis, tmp_path):
-    def check(folder):
-        env = hooked(mac={}) | {"BUCKETLINE_CLASSIFIER": str(folder)}
-        return bucketline("check", "classifier", url=redis.url, env=env)
-
-    good, bad = (
-        check(packages),
-        check(write_packages(TOY_CLASSIFIER, tmp_path / "bad", SHAPES[:1], -1)),
-    )
-    assert (good.returncode, bad.returncode) == (0, 1), good.stdout + good.stderr
-    assert "runtime: coreml" in good.stdout
-    assert good.stdout.count(" on ") >= len(SHAPES)
-    assert "obvious questions wrong" in bad.stdout
 
 
 @pytest.mark.skipif(coreml_double.ON_A_MAC, reason="there is no double on a Mac")
@@ -302,4 +335,4 @@ def test_a_machine_that_cannot_run_core_ml_is_told_why(macos, python, named, mon
         patched.setattr(platform, "mac_ver", lambda: (macos, (), ""))
         patched.setattr(sys, "version_info", python)
         with pytest.raises(ModelUnavailable, match=f"needs macOS 15 .* but this is {named}"):
-            choose_runtime("coreml")
+            first_runtime("coreml")

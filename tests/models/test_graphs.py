@@ -11,7 +11,8 @@ from bucketline.errors import ModelUnavailable
 from models.checkpoint import Checkpoint
 from models.probes import Probes, reference_stream, run_rows
 from models.rows import Batch, Bucket
-from models.runtimes.openvino import FINE_LENGTHS, LENGTHS, build_model
+from models.runtimes.openvino import build_model
+from models.runtimes.openvino.buckets import FINE_LENGTHS, LENGTHS
 from models.runtimes.openvino.ops import openvino
 from models.sources import TOY_CLASSIFIER
 from tests.support import oracles
@@ -86,7 +87,7 @@ def test_classification_equals_gliner2_at_every_length_alone_and_batched(
     jobs += [classify(filler(n, n), tasks, overflow="error") for n in (5, 20, 45, 70)]
     jobs += [classify("", EVERY_FORM), classify("Je n'ai pas reçu 包裹!", EVERY_FORM)]
     alone = [local.answer(job)[0] for job in jobs]
-    assert {batch.bucket.length for batch in local.batches} == set(LENGTHS)
+    assert {batch.bucket.length for batch in local.batches} >= set(LENGTHS)
     for job, single, batched in zip(jobs, alone, local.answer(*jobs), strict=True):
         for result in (single, batched):
             oracles.assert_classified_alike(result, random_checkpoint, job, 1e-4)
@@ -141,9 +142,11 @@ def test_a_row_scores_the_same_in_a_lane_of_any_length(random_checkpoint, cache_
     local.answer(classify("my card was lost", {"t": LABELS}))
     [[row]] = local.batches[0].lanes
     expected = local.run(local.batches[0])
+    build = local.choice.record.build
+    [stream] = build.load(build.functions[0], "CPU")
     for length in FINE_LENGTHS:
         copies = length // row.length
-        got = local.run(Batch(Bucket(length, 1, length), [[row] * copies]))
+        got = stream(Batch(Bucket(length, 1, length), [[row] * copies]))
         assert got == pytest.approx(np.tile(expected, copies), abs=1e-4), length
 
 

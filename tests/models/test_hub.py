@@ -153,3 +153,13 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(hub):
     with pytest.raises(ModelUnavailable, match="model_type = 't5'"):
         hub.open()
     assert WEIGHTS not in hub.downloads()
+
+
+def test_a_long_download_tells_how_far_it_is(hub, monkeypatch):
+    steps = []
+    monkeypatch.setattr("models.progress._listeners", [steps.append])
+    monkeypatch.setattr("models.hub._FIRST_WORD_SECONDS", 1e-9)
+    monkeypatch.setattr("models.hub._WORD_SECONDS", 0)
+    hub.open()
+    assert f"downloading {REPO}: {WEIGHTS}" in steps
+    assert f"downloading {REPO}: 1 of 1 MB" in steps

@@ -22,6 +22,7 @@ from tests.support import checkpoints
 from tests.support.jobs import MMARCO, MXBAI, SST2, TINYBERT, TOPICS, filler
 from tests.support.texts import PIECES, texts
 
+pytestmark = pytest.mark.xdist_group("tokenizers")
 ROBERTA, MODERNBERT = (checkpoints.TOKENIZERS[name] for name in ("roberta", "modernbert"))
 ADDED = ["refund policy", "Log-In", "返金", "é"]
 # A Hub id, changes to its tokenizer_config.json, and words to add.
@@ -79,6 +80,15 @@ def test_ids_and_type_ids_equal_the_tokenizers(both, query, document):
     )
 
 
+@settings(max_examples=40)
+@given(st.lists(texts, max_size=5))
+def test_documents_read_together_have_the_tokens_that_each_has_alone(both, documents):
+    def rows(documents):
+        return both[1].encode("a query", documents, "error", Limits())[0]
+
+    assert rows(documents) == [rows([each])[0] for each in documents]
+
+
 def test_control_tokens_stay_text(both):
     _, pairs, reference = both
     control = set(reference.all_special_ids) - {reference.unk_token_id}
@@ -117,23 +127,22 @@ def test_long_text_has_the_same_tokens_in_sections(both):
     assert ids(both[1].tokens(text)) == both[2](text, add_special_tokens=False)["input_ids"]
 
 
-@pytest.mark.parametrize("overflow", ["truncate", "error"])
-@pytest.mark.parametrize(
-    "text", ["退款需要五天。" * 140_000, filler(150_000)], ids=["Chinese", "English"]
-)
-def test_what_is_not_read_is_not_tokenized(text, overflow, monkeypatch):
+def test_what_is_not_read_is_not_tokenized(monkeypatch):
     seen, encode = [], Vocabulary.encode
     monkeypatch.setattr(Vocabulary, "encode", lambda *both: seen.append(both[1]) or encode(*both))
     folder, heads = Checkpoint.open(MXBAI).folder, Classify.parse(("", TOPICS), {}).tasks
-    for encoder, arguments in (
-        (PairEncoder(folder, 512), ("a query", [text] * 4)),
-        (TextEncoder(folder, 512), (text,)),
-        (SchemaEncoder(TOY_CLASSIFIER, 512), (text, heads)),
-    ):
-        seen.clear()
-        if overflow == "error":
-            with pytest.raises(JobTooLarge, match="needs more than 2048 subwords, and 512 fit"):
-                encoder.encode(*arguments, overflow, Limits())
-        else:
-            assert encoder.encode(*arguments, overflow, Limits())[1]
-        assert 0 < sum(map(len, seen)) < 25_000
+    pairs, single = PairEncoder(folder, 512), TextEncoder(folder, 512)
+    texts = "退款需要五天。" * 140_000, filler(150_000)
+    for text, overflow in product(texts, ["truncate", "error"]):
+        for encoder, arguments in (
+            (pairs, ("a query", [text] * 4)),
+            (single, (text,)),
+            (SchemaEncoder(TOY_CLASSIFIER, 512), (text, heads)),
+        ):
+            seen.clear()
+            if overflow == "error":
+                with pytest.raises(JobTooLarge, match="needs more than 2048 subwords, and 512 fit"):
+                    encoder.encode(*arguments, overflow, Limits())
+            else:
+                assert encoder.encode(*arguments, overflow, Limits())[1]
+            assert 0 < sum(map(len, seen)) < 25_000

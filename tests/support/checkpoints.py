@@ -4,7 +4,7 @@ import json
 import shutil
 from functools import cache
 
-from tests.support.jobs import MXBAI, SST2, TINYBERT
+from tests.support.jobs import SST2, TINYBERT
 
 _SIZES = {
     "hidden_size": 32,
@@ -16,7 +16,7 @@ TOKENIZERS = {
     "bert": TINYBERT,
     "distilbert": SST2,
     "roberta": "FacebookAI/roberta-base",
-    "deberta-v2": MXBAI,
+    "deberta-v2": TINYBERT,  # its own is slow to load, and has tests of its own
     "modernbert": "answerdotai/ModernBERT-base",
 }
 _CONFIGS = {

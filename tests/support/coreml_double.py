@@ -4,45 +4,116 @@ It loads the real saved package and evaluates each operation with MIL's own valu
 rounding every result to the operation's type. It refuses what Core ML refuses.
 """
 
+import ctypes
+import os
 import platform
+import resource
 import shutil
 import sys
-from functools import cache
+import time
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from models.graphs.numpy_ops import NumpyOps
+
 ON_A_MAC = sys.platform == "darwin"
 _TYPES = {131104: np.int32, 65568: np.float32, 65552: np.float16}  # ArrayFeatureType
+_ANSWERS = {}
+_WIDE = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)  # beats `astype`
+_ONLY_UNITS = os.environ.get("TEST_COMPUTE_UNITS")  # for Macs without a GPU or Neural Engine
 
 
-def install(patch, fp16_error=0.0, with_coremltools=True):
-    """`fp16_error` is added to the logits of fp16 packages. On a Mac, only that is installed."""
+def install(patch, failures=(), costs=None, plan_fails=False, with_coremltools=True):
+    """On a Mac, only the failures and costs are installed.
+
+    A failure is `how` it fails, and may be limited to some `units`, `functions` (None for a
+    published package) or `lengths`, or to the `serving` process. See `_troubled` for each `how`.
+    `costs` gives each unit's seconds for a call, and for each slot times its lane's length.
+    """
     if not ON_A_MAC:
         patch(platform, "mac_ver", lambda: ("15.4", ("", "", ""), "arm64"))
     if not with_coremltools:
         return
+    from models.runtimes import timing
     from models.runtimes.coreml.apple import ct
 
     if not ON_A_MAC:
         patch(ct.models.utils, "compile_model", compile_model)
         patch(ct.models, "CompiledMLModel", CompiledModel)
         patch(ct.models.compute_plan, "MLComputePlan", ComputePlan)
-    if fp16_error:
-        patch(ct.models, "CompiledMLModel", _skewed(ct.models.CompiledMLModel, fp16_error))
+    if plan_fails:
+        patch(ct.models.compute_plan, "MLComputePlan", None)
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now + time.perf_counter() / 1e9)
+    if costs:  # with a trace of real time, for OpenVINO's calls
+        patch(timing, "time", clock)
+    if failures or costs or _ONLY_UNITS:
+        troubled = _troubled(ct.models.CompiledMLModel, failures, costs or {}, clock)
+        patch(ct.models, "CompiledMLModel", troubled)
 
 
-def _skewed(base, error):
-    class Skewed(base):
+def spare(patch, shapes=((128, 1),)):
+    """Builds made in this process get few functions and probes, since the double is slow."""
+    from models.probes import Probes
+    from models.runtimes.coreml import build
+
+    patch(build, "_SHAPES", shapes)
+    patch(build, "Probes", SimpleNamespace(compute=partial(Probes.compute, most=12)))
+
+
+def _troubled(base, failures, costs, clock):
+    is_serving = "models.host" in " ".join(sys.orig_argv)
+
+    class Troubled(base):
+        def __init__(self, path, compute_units, function_name=None):
+            self._cost = costs.get(compute_units.name, (1, 0))
+            self._failures = [
+                failure
+                for failure in failures
+                if compute_units.name in failure.get("units", [compute_units.name])
+                and function_name in failure.get("functions", [function_name])
+                and failure.get("serving", is_serving) == is_serving
+            ]
+            hows = {failure["how"] for failure in self._failures}
+            if "refuses" in hows:
+                raise RuntimeError("`.functionName` property must be `nil`")
+            _die_of(hows, "loading")
+            units = type(compute_units)[_ONLY_UNITS] if _ONLY_UNITS else compute_units
+            super().__init__(path, units, function_name)
+
         def predict(self, data):
-            outputs = super().predict(data)
-            for output in outputs:
-                if np.array_equal(output["logits"], output["logits"].astype(np.float16)):
-                    output["logits"] = output["logits"] + np.float32(error)
-            return outputs
+            lanes, length = data[0]["input_ids"].shape
+            hows = {
+                failure["how"]
+                for failure in self._failures
+                if length in failure.get("lengths", [length])
+            }
+            _die_of(hows, "running")
+            clock.now += len(data) * (self._cost[0] + self._cost[1] * lanes * length**2)
+            return [{"logits": _spoilt(each["logits"], hows)} for each in super().predict(data)]
 
-    return Skewed
+    return Troubled
+
+
+def _die_of(hows, doing):
+    if f"crashes {doing}" in hows:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+    if f"hangs {doing}" in hows:
+        ctypes.PyDLL(None).sleep(600)  # with the GIL held, as in Core ML
+
+
+def _spoilt(logits, hows):
+    is_fp16 = np.array_equal(logits, logits.astype(np.float16))
+    if "strays in fp16" in hows and is_fp16:
+        return logits + np.float32(0.5)
+    if "mixes up slots" in hows:
+        return np.concatenate([logits[:, :-1], logits[:, -1:] / 9], axis=1)
+    if "is unsure" in hows:
+        return logits / 4
+    return logits * np.nan if "gives NaN" in hows else logits
 
 
 def compile_model(model, destination_path):
@@ -75,12 +146,18 @@ class CompiledModel:
         description = described[function_name] if function_name else spec.description
         self._inputs = {each.name: each.type.multiArrayType for each in description.input}
         self._function = program.functions[function_name or "main"]
+        self._identity = id(self._function)
 
     def predict(self, data):
         calls = [data] if isinstance(data, dict) else data
         for inputs in calls:
             self._check(inputs)
-        outputs = list(map(self._evaluate, calls))
+        outputs = []
+        for inputs in calls:  # evaluating is slow, and a node's timings repeat one input
+            known = self._identity, *(value.tobytes() for value in inputs.values())
+            if known not in _ANSWERS:
+                _ANSWERS[known] = self._evaluate(inputs)
+            outputs.append(_ANSWERS[known])
         return outputs[0] if isinstance(data, dict) else outputs
 
     def _check(self, inputs):
@@ -102,9 +179,14 @@ class CompiledModel:
             if op.op_type == "const":
                 values[output.name] = output.val
                 continue
-            arguments = {name: _widened(values[var.name]) for name, var in op.inputs.items()}
-            with mil.Function({}, opset_version=self._function.opset_version):
-                result = getattr(mil.Builder, op.op_type)(**arguments).val
+            arguments = {name: values[var.name] for name, var in op.inputs.items()}
+            if op.op_type == "gelu" and arguments["mode"] == "EXACT":  # MIL's takes each in turn
+                result = NumpyOps().gelu(_widened(arguments["x"]))
+            else:
+                if op.op_type != "gather":  # whose table may be huge
+                    arguments = {name: _widened(value) for name, value in arguments.items()}
+                with mil.Function({}, opset_version=self._function.opset_version):
+                    result = getattr(mil.Builder, op.op_type)(**arguments).val
             with np.errstate(over="ignore"):
                 values[output.name] = np.asarray(
                     result, mil.types.nptype_from_builtin(output.dtype)
@@ -114,7 +196,8 @@ class CompiledModel:
 
 def _widened(value):
     """Apple's hardware adds up fp16 products in fp32, and NumPy is far faster in it."""
-    return value.astype(np.float32) if getattr(value, "dtype", None) == np.float16 else value
+    is_half = getattr(value, "dtype", None) == np.float16
+    return _WIDE[value.view(np.uint16)] if is_half else value
 
 
 class MLCPUComputeDevice:
@@ -124,15 +207,14 @@ class MLCPUComputeDevice:
 class ComputePlan:
     @classmethod
     def load_from_path(cls, path, compute_units):
-        functions = {
-            name: SimpleNamespace(block=function)
-            for name, function in load_package(path)[1].functions.items()
-        }
+        spec, program = load_package(path)
+        functions = {name: SimpleNamespace(block=each) for name, each in program.functions.items()}
         plan = cls()
+        plan._default = program.functions[spec.description.defaultFunctionName or "main"]
         plan.model_structure = SimpleNamespace(program=SimpleNamespace(functions=functions))
         return plan
 
     def get_compute_device_usage_for_mlprogram_operation(self, operation):
-        if operation.op_type == "const":
+        if operation.op_type == "const" or operation.enclosing_block is not self._default:
             return None
         return SimpleNamespace(preferred_compute_device=MLCPUComputeDevice())

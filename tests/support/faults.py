@@ -9,12 +9,13 @@ from pathlib import Path
 
 
 def break_model(crash, hang, nan, gate, folder):
-    import models.runtimes
+    from models.runtimes import ladder
+    from models.runtimes.serving import Serving
 
-    load = models.runtimes.load_runtime
+    climb = ladder.climb
 
     def faulty(run):
-        def stream(batch):
+        def stream(serving, number, batch):
             tokens = {
                 token for lane in batch.lanes for row in lane for token in array("i", row.tokens)
             }
@@ -28,32 +29,29 @@ def break_model(crash, hang, nan, gate, folder):
                     entries.write(".")
                 while not Path(folder, "open").exists():
                     time.sleep(0.01)
-            return run(batch) * (float("nan") if nan in tokens else 1)
+            return run(serving, number, batch) * (float("nan") if nan in tokens else 1)
 
         return stream
 
-    def load_faulty(request):
+    def climb_when_let(request):
         while Path(folder, "hold-loading").exists():
             time.sleep(0.01)
-        runtime = load(request)
-        make = runtime.stream
-        runtime.stream = lambda: faulty(make())
-        return runtime
+        return climb(request)
 
-    models.runtimes.load_runtime = load_faulty
+    ladder.climb, Serving.run = climb_when_let, faulty(Serving.run)
 
 
 def break_worker(episode):
-    from models.sampler import Bank
+    from bucketline.sampler import PromptSampler
 
-    draw = Bank.draw
+    draw = PromptSampler.answer
 
-    def deadly(bank, job, seed):
+    def deadly(sampler, job):
         if job.episode_uid == episode:
             os.kill(os.getpid(), signal.SIGKILL)
-        return draw(bank, job, seed)
+        return draw(sampler, job)
 
-    Bank.draw = deadly
+    PromptSampler.answer = deadly
 
 
 def break_watcher(how):

@@ -1,14 +1,17 @@
 """The reference libraries, and our own path from a job to its answer without a worker."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 from bucketline.jobs import Limits, parse_line
 from config.settings import Model
 from models.probes import run_rows
-from models.runtimes import load_runtime
-from models.runtimes.base import Request
+from models.runtimes.base import Patience, Request
+from models.runtimes.judge import try_functions
+from models.runtimes.ladder import climb
+from models.runtimes.record import Record
+from models.runtimes.serving import Serving
 from tasks import KINDS
 
 
@@ -78,25 +81,55 @@ def reference_logits(name, job):
     return cross_encoder(name).predict(pairs, activation_fn=lambda logit: logit, batch_size=1)
 
 
+def usual_cost(bucket):
+    """About what a CPU measures, for tests that must not depend on a timing."""
+    return (bucket.slots + 64) * (1 + bucket.length / 1024)
+
+
+def inline_judge(build, device, functions):
+    """In this process, which is quicker and sees a test's patches, but must not crash or hang."""
+    news = []
+    for function in functions:
+        try_functions(build, device, [function], news.append)
+        yield news[-1]
+
+
+def request_for(source, family, cache_dir, runtime="openvino", precision="fp32", **rest):
+    return Request(str(source), family, runtime, precision, cache_dir, Patience(60, 600), **rest)
+
+
 class Local:
     """A model in this process."""
 
-    def __init__(self, source, family, cache_dir, runtime="openvino", precision="fp32", **rest):
-        self.runtime = load_runtime(
-            Request(str(source), family, runtime, precision, cache_dir, **rest)
-        )
-        self.loaded, self._stream = self.runtime.loaded, self.runtime.stream()
+    def __init__(self, source, family, cache_dir, *settings, **rest):
+        request = request_for(source, family, cache_dir, *settings, **rest)
+        self.choice = climb(request, partial(Record, judge=inline_judge))
+        self._serving = Serving(self.choice.record)
+        self._follow()
         [kind] = (kind for kind in KINDS.values() if getattr(kind, "family", None) == family)
         self.encoder = kind.encoder(
             self.loaded.tokenizer_folder, self.loaded.length, Model(source=str(source))
         )
         self.batches = []
 
+    def _follow(self):
+        self.loaded = self.choice.loaded()
+        self._serving.keep([function.name for function in self.loaded.functions])
+
+    def tuned(self, *names):
+        list(self.choice.tune(names or [function.name for function in self.loaded.functions]))
+        self._follow()
+        return self
+
+    @property
+    def devices(self):
+        return {function.name: function.device for function in self.loaded.functions}
+
     def run(self, batch):
         self.batches.append(batch)
-        if not self.runtime.is_ready(batch.bucket):
-            self.runtime.prepare(batch.bucket)
-        return self._stream(batch)
+        if wanted := self._serving.wanted(batch.bucket):
+            self._serving.load(*wanted)
+        return self._serving.run(0, batch)
 
     def answer(self, *jobs, buckets=None):
         """The jobs' rows share batches."""

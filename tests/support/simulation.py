@@ -6,6 +6,7 @@ import json
 import selectors
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -15,8 +16,7 @@ from benchmarks.rig import message
 from bucketline import wire
 from config.settings import Settings
 from models.protocol import Answer
-from models.runtimes import load_runtime
-from models.runtimes.base import Request
+from tests.support.oracles import Local, usual_cost
 from worker.celery.canvas import Canvas
 from worker.celery.events import Events
 from worker.node.engine import Engine
@@ -44,15 +44,16 @@ class Inline(Threads):
 
 @cache
 def toy():
-    settings = Settings(runtime="openvino")
-    model = settings.models("classifier")["toy"]
-    return load_runtime(Request.of(settings, model, "classifier")).loaded
+    loaded = Local("toy", "classifier", Settings().cache_dir).loaded
+    [function] = loaded.functions
+    costs = {bucket: usual_cost(bucket) for bucket in function.seconds}
+    return replace(loaded, functions=[function._replace(seconds=costs)])
 
 
 class Process:
     """Takes as long as its batches' slots say, and answers with zeros."""
 
-    def __init__(self, node, request, timeouts, on_answer, on_fault):
+    def __init__(self, node, request, on_answer, on_fault, on_news):
         self._node, self._on_answer, self._loop = node, on_answer, asyncio.get_running_loop()
         self._free, self._source = [0.0] * request.streams, request.source
         self.loaded, self.in_flight = self._loop.create_future(), 0
@@ -77,6 +78,9 @@ class Process:
     def _answer(self, owner, logits, seconds):
         self.in_flight -= 1
         self._on_answer(owner, Answer(logits, True, seconds))
+
+    def keep(self, functions):
+        """It has only one."""
 
     def check_deadlines(self):
         """It never hangs for good."""

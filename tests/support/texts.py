@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 PIECES = [
-    *" \t\n\r\xa0\u2003\u200d\u0301\x1c\x85\x00\ufffd\u2581.!?-_@:()",
+    *" \t\n\r\xa0\u2003\u200d\u0301\x1c\x85\x00\ufffd\u2581.,!?-_@:()'\"ÿ",
     *(
         "  ",
         "refund",

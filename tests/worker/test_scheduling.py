@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from bucketline.errors import ModelUnavailable
-from models.sampler import Bank
+from bucketline.sampler import PromptSampler
 from models.sources import TOY_BANK, HubUnreachable
 from tests.support.jobs import classify, draw, failure, succeeded
 from tests.support.messages import envelope
@@ -46,7 +46,7 @@ async def test_a_node_without_a_model_or_bank_leaves_its_jobs_to_one_that_has_it
 
 def test_a_draw_goes_to_the_node_whose_bank_has_its_digest(tmp_path, monkeypatch):
     (newer := tmp_path / "bank.json").write_bytes(TOY_BANK.read_bytes() + b" ")
-    digest = Bank.load(str(newer)).digest[:12].upper()
+    digest = PromptSampler(newer).digest[:12].upper()
 
     async def story(fleet):
         fleet.start()

@@ -14,6 +14,7 @@ from celery.app.trace import trace_task
 from celery.exceptions import Ignore, TaskRevokedError
 from kombu.utils import json as kombu_json
 
+from bucketline.wire import ENQUEUED
 from tasks import KINDS
 from worker.celery.courier import collect
 from worker.celery.messages import Message
@@ -33,6 +34,14 @@ def route_task(name: str, *_: Any, **__: Any) -> dict[str, str] | None:
     return {"queue": job.line.queue} if job and stays else None
 
 
+def stamp_task(headers: dict[str, Any], **_: Any) -> None:
+    """What a node sends says when, and stays in the trace of the job that led to it."""
+    headers[ENQUEUED] = time.time()
+    if (job := current_job.get()) and (trace := job.trace_headers()):
+        headers.pop("tracestate", None)
+        headers.update(trace)
+
+
 class Canvas:
     """All but `settlement` block, and run on threads."""
 
@@ -43,17 +52,22 @@ class Canvas:
             app.tasks[name].run = _ending_once(app.tasks[name].run)
 
     def settlement(self, job: Job, outcome: Outcome) -> Settlement | None:
-        """A result with the messages that follow it, for one atomic step. None needs `follow`."""
-        canvas = job.message.canvas or {}
+        """A result with all that follows it, for one atomic step. None needs `follow`."""
+        message, canvas = job.message, job.message.canvas or {}
         following = [*canvas.get("callbacks", ()), *canvas.get("chain", ())[-1:]]
-        is_plain = "chord" not in canvas and not any(each.get("subtask_type") for each in following)
+        is_plain = not any(each.get("subtask_type") for each in following)
         if is_plain and outcome.status == "SUCCESS" and not outcome.stored:
             # Whatever goes wrong here goes wrong in `follow` too, which deals with it.
-            with suppress(Exception), _working_on(job), collect() as sends:
-                steps, trail = self._next_steps(Context(self._request(job.message)))
-                for send in steps:
-                    send((outcome.value,))
-                return outcome.settlement(job, trail)._replace(sends=sends)
+            with suppress(Exception):
+                settlement = (
+                    self._with_steps(job, outcome) if following else outcome.settlement(job)
+                )
+                if "chord" not in canvas:
+                    return settlement
+                if group := message.headers.get("group"):
+                    index = message.headers.get("group_index")
+                    part = self._app.backend.part(message.id, group, index, outcome.value)
+                    return settlement._replace(part=part)
         return None
 
     def follow(self, job: Job, outcome: Outcome) -> None:
@@ -64,7 +78,7 @@ class Canvas:
         """
         backend, request = self._app.backend, Context(self._request(job.message))
         steps, trail = self._next_steps(request)
-        result = outcome.result(job.message, trail if outcome.status == "SUCCESS" else [])
+        result = outcome.result(job, trail if outcome.status == "SUCCESS" else [])
         final = self._outlast(partial(backend.store_final, request.id, result))
         if final and final["status"] == "SUCCESS":
             outcome = Outcome("SUCCESS", final["result"])
@@ -91,7 +105,7 @@ class Canvas:
         delivery = {
             "exchange": "",
             "routing_key": job.line.queue,
-            "priority": job.line.celery_priority,
+            "priority": job.line.priority,
         }
         request = self._request(message) | {"delivery_info": delivery}
         task = self._app.tasks[message.task]
@@ -99,6 +113,13 @@ class Canvas:
         with _working_on(job):
             info = trace_task(task, message.id, args, kwargs, request, app=self._app).info
         return "SUCCESS" if info is None else str(info.state)
+
+    def _with_steps(self, job: Job, outcome: Outcome) -> Settlement:
+        with _working_on(job), collect() as sends:
+            steps, trail = self._next_steps(Context(self._request(job.message)))
+            for send in steps:
+                send((outcome.value,))
+        return outcome.settlement(job, trail)._replace(sends=sends)
 
     def _next_steps(self, request: Any) -> tuple[list[Callable[..., Any]], list[Any]]:
         """What sends each task that follows a success, and those tasks as a result lists them."""

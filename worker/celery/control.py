@@ -22,7 +22,9 @@ def _scheduled(state: Any) -> list[Job]:
     """The soonest in Redis, on this node's queues."""
     settings, jobs = state.app.bucketline_settings, []
     with settings.address.connect() as client:
-        for line, due, raw in Fleet(client).soonest(list(state.app.amqp.queues.consume_from)):
+        for line, due, raw in Fleet(client, settings.layout).soonest(
+            list(state.app.amqp.queues.consume_from)
+        ):
             jobs.append(Job(b"", line, len(raw), 0, State.SCHEDULED, due=due))
             jobs[-1].message.read_ends(raw)
     return jobs
@@ -83,9 +85,12 @@ def query_task(state: Any, ids: Any, **_: Any) -> dict[str, Any]:
 
 @inspect_command()  # type: ignore[untyped-decorator]
 def stats(state: Any, **_: Any) -> dict[str, Any]:
-    """Report Celery's statistics, without the two that hold a Sentinel setup's passwords."""
+    """Report Celery's statistics, without those that may hold passwords."""
     report: dict[str, Any] = state.consumer.controller.stats()
-    return report | {"broker": report["broker"] | {"transport_options": {}, "alternates": []}}
+    broker = report["broker"] | {"transport_options": {}, "alternates": []}
+    if (address := state.app.bucketline_settings.address).scheme == "unix":
+        broker["hostname"] = str(address)
+    return report | {"broker": broker}
 
 
 @control_command(variadic="ignored")  # type: ignore[untyped-decorator]

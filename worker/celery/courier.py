@@ -11,10 +11,10 @@ from kombu.transport import virtual
 from kombu.utils.json import dumps
 
 from bucketline.address import Address
-from bucketline.wire import queue_lists
-from worker.queue.keys import PAST_MAXMEMORY
+from bucketline.layout import Layout
+from worker.queue.keys import Keys
 
-_ANY_COMMAND = PAST_MAXMEMORY + "return redis.call((unpack or table.unpack)(ARGV))"
+_ANY_COMMAND = "return redis.call((unpack or table.unpack)(ARGV))"
 _GROWING = ("SET", "INCRBY", "LPUSH")  # the commands that Celery sends, and a full Redis refuses
 _collected: ContextVar[list[tuple[str, bytes]] | None] = ContextVar("collected", default=None)
 
@@ -29,13 +29,13 @@ class Writer(redis.Redis):
     Celery takes either trouble for a failure of the job's chain or chord.
     """
 
-    @classmethod
-    def to(cls, address: Address) -> "Writer":
-        return cls(connection_pool=address.connect(patient=True).connection_pool)
+    def __init__(self, address: Address, keys: Keys) -> None:
+        super().__init__(connection_pool=address.connect(patient=True).connection_pool)
+        self._keys = keys
 
     def execute_command(self, *args: Any, **options: Any) -> Any:
         if args[0] in _GROWING:
-            return self.eval(_ANY_COMMAND, 0, *args)
+            return self.eval(self._keys.writing(_ANY_COMMAND), 0, *args)
         return super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
 
     def pipeline(self, transaction: Any = False, shard_hint: Any = None) -> Any:
@@ -43,7 +43,7 @@ class Writer(redis.Redis):
         return super().pipeline(transaction, shard_hint)
 
     def register_script(self, script: Any) -> Any:
-        return super().register_script(PAST_MAXMEMORY + script)
+        return super().register_script(self._keys.writing(script))
 
 
 @contextmanager
@@ -61,9 +61,10 @@ class _Channel(virtual.Channel):  # type: ignore[misc]
     """kombu builds the message, and a transport's `_put` is given it."""
 
     writer: redis.Redis
+    layout: Layout
 
     def _put(self, queue: str, message: dict[str, Any], **_: Any) -> None:
-        key = queue_lists(queue)[self._get_message_priority(message, reverse=False) // 3]
+        key = self.layout.list_for(queue, self._get_message_priority(message, reverse=False))
         if (sends := _collected.get()) is None:
             self.writer.lpush(key, dumps(message))
         else:
@@ -75,7 +76,7 @@ class Courier(kombu.Producer):  # type: ignore[misc]
 
     def __init__(self, app: Any) -> None:
         channel = _Channel(kombu.Connection("memory://").transport)
-        channel.writer = app.writer
+        channel.writer, channel.layout = app.writer, app.keys.layout
         super().__init__(channel, auto_declare=False)
         self._app = app
 

@@ -10,13 +10,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic_core import from_json
+
 from bucketline.errors import InvalidJob, JobTooLarge, quoted
 from bucketline.jobs import Limits
+from bucketline.wire import ENQUEUED
 
 MOST_NESTED = 100
 MOST_VALUES = 1_000_000
 LONGEST_NAME = 1024
 CUT_ENDS = 65_536  # how much of each end of an oversized message `claim.lua` sends
+_EARLIEST, _LATEST = 1e9, 1e10  # a time outside these is not in seconds since 1970
 _CANVAS = ("callbacks", "errbacks", "chain", "chord")
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
@@ -43,6 +47,14 @@ class Message:
     time_limit: float | None = None
     body_bytes: int = 0
     is_envelope: bool = False  # it is a message of some Celery app, if not one that we can read
+
+    @property
+    def enqueued(self) -> float | None:
+        """Since when it has waited, by its producer's clock. Waiting for its eta does not count."""
+        stamp = self.headers.get(ENQUEUED)
+        if isinstance(stamp, (int, float)) and _EARLIEST < stamp < _LATEST:
+            return max(stamp, self.eta or 0)
+        return None
 
     @property
     def mapped_task(self) -> str | None:
@@ -74,7 +86,7 @@ class Message:
             raise Unreadable(f"the message has no {'task name' if self.id else 'id'}")
         if not isinstance(body, list) or len(body) not in (2, 3):
             raise Unreadable("the body must be [args, kwargs, embed]")
-        if len(body) == 3:
+        if len(body) == 3 and body[2] != {}:
             self._read_canvas(_typed(body[2], dict, "embed"))
         self.args, self.kwargs = _typed(body[0], list, "args"), _typed(body[1], dict, "kwargs")
         self._read_options()
@@ -104,17 +116,18 @@ class Message:
         return envelope
 
     def _read_headers(self, headers: dict[str, Any]) -> None:
-        with suppress(Unreadable):  # whose message it is matters even if its id is bad
+        try:
+            self.id = _name(headers, "id")
+        finally:  # whose message it is matters even if its id is bad
             self.task = _name(headers, "task")
-        self.id = _name(headers, "id")
-        _name(headers, "task")
         for key in ("group", "parent_id", "root_id"):
-            _name(headers, key)
+            if key in headers:
+                _name(headers, key)
         self.headers = headers
 
     def _read_canvas(self, embed: dict[str, Any]) -> None:
-        canvas = {key: embed[key] for key in _CANVAS if embed.get(key)} if embed else None
-        for key, value in (canvas or {}).items():
+        canvas = {key: embed[key] for key in _CANVAS if embed.get(key)}
+        for key, value in canvas.items():
             for signature in [value] if key == "chord" else _typed(value, list, key):
                 if not _name(_typed(signature, dict, key), "task"):
                     raise Unreadable(f"{key}: a signature has no task name")
@@ -122,8 +135,11 @@ class Message:
 
     def _read_options(self) -> None:
         headers = self.headers
-        self.eta, self.expires = _moment(headers, "eta"), _moment(headers, "expires")
-        limits = _typed(headers.get("timelimit"), list, "timelimit")
+        if headers.get("eta") or headers.get("expires"):
+            self.eta, self.expires = _moment(headers, "eta"), _moment(headers, "expires")
+        if (limits := headers.get("timelimit")) is None:
+            return
+        limits = _typed(limits, list, "timelimit")
         if given := [limit for limit in limits if limit]:
             if not all(isinstance(limit, int | float) and 0 < limit < 1e12 for limit in given):
                 raise Unreadable("timelimit must hold numbers of seconds")
@@ -179,8 +195,12 @@ def _body(envelope: dict[str, Any], headers: dict[str, Any], limits: Limits) -> 
 
 
 def _parse(data: bytes, what: str) -> Any:
-    if len(data) > MOST_VALUES or data.count(b"[") + data.count(b"{") > MOST_NESTED:
+    if len(data) > MOST_VALUES or _has_many_brackets(data):
         _require_modest(data, what)
+    try:
+        return from_json(data)
+    except ValueError:
+        """`json` is slower, but takes a byte order mark and half of a surrogate pair."""
     try:
         return json.loads(data.decode("utf-8-sig"))
     except ValueError as error:
@@ -190,6 +210,11 @@ def _parse(data: bytes, what: str) -> Any:
             else "bad UTF-8 or a huge number"
         )
         raise Unreadable(f"{what} is not JSON: {cause}") from None
+
+
+def _has_many_brackets(data: bytes) -> bool:
+    """`replace` finds a rare byte several times as fast as `count`."""
+    return len(data) - len(data.replace(b"[", b"").replace(b"{", b"")) > MOST_NESTED
 
 
 def _require_modest(data: bytes, what: str) -> None:

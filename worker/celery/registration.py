@@ -9,23 +9,25 @@ from typing import Any
 
 from bucketline import exchange
 from bucketline.client import Client, Handle
+from bucketline.options import Delivery
 from bucketline.wire import DEFAULT_QUEUE
+from config.settings import Settings
 from tasks import KINDS
 from worker.celery.canvas import current_job
 
 
-def register_tasks(app: Any, redis_url: str) -> None:
-    client = cache(lambda: Client(redis_url))
+def register_tasks(app: Any, settings: Settings) -> None:
+    client = cache(lambda: Client(**settings.client_arguments()))
+    layout = settings.layout
 
     def run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        job, options = (
-            KINDS[task.name].job.parse(args, kwargs),
-            exchange.Options(queue=DEFAULT_QUEUE),
-        )
+        job = KINDS[task.name].job.parse(args, kwargs)
+        options: Any = {"queue": DEFAULT_QUEUE, "timeout": None}
         if caller := current_job.get():
-            options = {"queue": caller.line.queue, "priority": caller.line.celery_priority}
-        sent, command = exchange.push_one(job, options, None)
-        app.writer.execute_command(*command)
+            options |= {"queue": caller.line.queue, "priority": caller.line.priority}
+            options |= caller.trace_headers()
+        sent, push = exchange.push_one(layout, job, Delivery.of(options), None)
+        app.writer.execute_command(*push.head, *push.items)
         finished = Handle[Any](sent.id, sent.task, None, client()).wait()
         if finished.error:
             raise finished.error

@@ -6,7 +6,6 @@ its task consumer, which pops a message before recording it and dies of malforme
 
 import asyncio
 import gc
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -20,18 +19,19 @@ from celery.app.amqp import AMQP
 from celery.worker import state
 from redis import ResponseError
 
-from bucketline.address import NOT_PRIMARY, Address
+from bucketline.address import NOT_PRIMARY
 from bucketline.errors import BucketlineError
 from config.settings import SettingsError
-from models.runtimes import choose_runtime
+from models.runtimes import first_runtime
 from worker.celery.canvas import Canvas
 from worker.celery.courier import Courier
 from worker.celery.events import Events
-from worker.node import metrics
+from worker.monitoring import server
 from worker.node.engine import Engine
-from worker.queue import keys
+from worker.node.tracing import start_tracer
 from worker.queue.store import Store
 
+_UNUSED = "bucketline:unused"  # kombu adds any prefix
 log = structlog.get_logger()
 
 
@@ -70,7 +70,7 @@ class PrimaryWatch(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _write(self, consumer: Any) -> None:
         try:
-            consumer.connection.default_channel.client.delete(keys.UNUSED)
+            consumer.connection.default_channel.client.delete(_UNUSED)
         except NOT_PRIMARY as error:
             for pool in (consumer.app.pool, consumer.app.producer_pool):  # replies and events
                 pool.resize(pool.limit, reset=True)
@@ -87,8 +87,7 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._thread: threading.Thread | None = None
         self._settings = worker.app.bucketline_settings
         try:
-            self._runtime = choose_runtime(self._settings.runtime)
-            _require_one_redis(self._settings.address)
+            self._runtime = first_runtime(self._settings.runtime)
         except BucketlineError as error:
             sys.exit(f"bucketline: {error}")
 
@@ -104,9 +103,8 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
         engine = self._loop.run_until_complete(self._make_engine(worker, wants_events))
         self._engine = worker.engine = engine
         if settings.metrics_port:
-            checks = {"/health": engine.unhealthy, "/ready": engine.unready}
             try:
-                metrics.serve(settings.metrics_host, settings.metrics_port, checks)
+                server.serve(settings, engine)
             except SettingsError as error:
                 log.error("node.failed", reason=str(error))
                 raise SystemExit(1) from None
@@ -130,6 +128,7 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
             store,
             Canvas(app, name, store.outages),
             Events(app, name, wants_events),
+            tracer=start_tracer(name),
         )
 
     def stop(self, worker: Any) -> None:
@@ -157,19 +156,3 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
         except BaseException:
             log.exception("node.failed")
             state.should_stop = 1
-
-
-def _require_one_redis(address: Address) -> None:
-    """Celery prefers these to the app's settings, and would listen where the engine does not."""
-    for variable, flag in (
-        ("CELERY_BROKER_URL", "--broker"),
-        ("CELERY_RESULT_BACKEND", "--result-backend"),
-    ):
-        if url := os.environ.pop(variable, None):
-            with suppress(ValueError):
-                if Address.parse(url) == address:
-                    continue
-            raise SettingsError(
-                f"{flag} or {variable} names another Redis than BUCKETLINE_REDIS_URL ({address}); "
-                "set that one instead"
-            )

@@ -7,7 +7,7 @@ import redis
 import typer
 
 from bucketline.errors import BucketlineError
-from worker.cli import build, check, dead, jobs, schema, status
+from worker.cli import build, check, dead, gateway, jobs, schema, status
 from worker.cli.terminal import say
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (jobs.run, jobs.submit, status.status, check.check, build.build, schema.schema):
+for command in (
+    jobs.run,
+    jobs.submit,
+    gateway.gateway,
+    status.status,
+    check.check,
+    build.build,
+    schema.schema,
+):
     app.command()(command)
 app.add_typer(dead.app, name="dead")
 

@@ -11,6 +11,7 @@ import typer
 from bucketline.errors import BucketlineError, ModelUnavailable
 from config.names import DEFAULT, ModelFamily
 from config.settings import Model, Settings, load_settings
+from models import progress
 from worker.cli.terminal import say
 
 
@@ -47,8 +48,8 @@ def build(
 ) -> None:
     """Build a classifier or a reranker into a folder that Macs can serve."""
     from models.checkpoint import Checkpoint
-    from models.runtimes.coreml.build import write_build
 
+    progress.listen(say)
     settings, started = load_settings(), time.monotonic()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise BucketlineError(f"{out} is not empty; a node may be reading it, so name a new folder")
@@ -59,6 +60,8 @@ def build(
         checkpoint = Checkpoint.open(
             source, family, settings.cache_dir, max_tokens or table.max_tokens
         )
+        from models.runtimes.coreml.build import write_build  # slow, so after what may be refused
+
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
             folder = Path(scratch, "build")
             write_build(checkpoint, "fp32" if is_fp32 else "fp16", folder)

@@ -18,7 +18,7 @@ Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 
 
 def _fleet() -> Fleet:
-    return Fleet(load_settings().address.connect())
+    return Fleet.of(load_settings())
 
 
 def _choose(fleet: Fleet, names: list[str] | None, everything: bool) -> list[dict[str, Any]]:

@@ -5,14 +5,15 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO, Unpack
+from typing import Any, TextIO, Unpack
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from bucketline.client import Client
 from bucketline.errors import BucketlineError, InvalidJob
-from bucketline.exchange import Item, Options
+from bucketline.exchange import Item
+from bucketline.options import Options
 from worker.cli.terminal import notices, say
 
 
@@ -25,7 +26,7 @@ class JobFile:
         self._text: TextIO = open(  # noqa: SIM115, PTH123
             0 if self._is_stdin else path, encoding="utf-8-sig", errors="surrogateescape"
         )
-        self._numbers: deque[int] = deque()
+        self._labels: deque[dict[str, Any]] = deque()  # what ties each result to its job
 
     def run(self, client: Client, on_wait: Callable[[], None], **options: Unpack[Options]) -> bool:
         """Print each job's end, in order. Returns whether all succeeded."""
@@ -49,17 +50,17 @@ class JobFile:
             for done, finished in enumerate(
                 client.stream(self._jobs(), on_wait=waiting, **options), 1
             ):
-                number = self._numbers.popleft()
+                label = self._labels.popleft()
                 if error := finished.error:
                     failed += 1
-                    say(f"line {number}: {type(error).__name__}: {error}")
+                    say(f"line {label['line']}: {type(error).__name__}: {error}")
                     end = {
                         "status": "FAILURE",
                         "error": {"type": type(error).__name__, "message": str(error)},
                     }
                 else:
                     end = {"status": "SUCCESS", "result": finished.json}
-                line = to_json({"line": number} | end, ensure_ascii=True).decode()
+                line = _json(label | end)
                 if shared and notices.is_terminal:
                     notices.out(line)
                 else:
@@ -82,8 +83,17 @@ class JobFile:
             if number == 1 and "\0" in line[:8]:
                 raise BucketlineError("the job file looks like UTF-16; save it as UTF-8")
             if line := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their BOMs
-                self._numbers.append(number)
-                yield _parse(line)
+                job = _parse(line)
+                own_id = {"id": job["id"]} if isinstance(job, dict) and "id" in job else {}
+                self._labels.append({"line": number} | own_id)
+                yield job
+
+
+def _json(result: dict[str, Any]) -> str:
+    try:
+        return to_json(result, ensure_ascii=True).decode()
+    except PydanticSerializationError:  # half of a surrogate pair, in an id
+        return json.dumps(result, separators=(",", ":"))
 
 
 def _parse(line: str) -> Item:

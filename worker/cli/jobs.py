@@ -14,9 +14,9 @@ import typer
 from bucketline.client import Client
 from bucketline.errors import BucketlineError
 from bucketline.wire import DEFAULT_QUEUE
-from config.settings import load_settings
+from config.settings import Settings, load_settings
 from worker.cli.jobfile import JobFile
-from worker.cli.private import private_fleet
+from worker.cli.private import private_fleet, private_settings
 from worker.cli.terminal import say
 from worker.queue.fleet import Fleet
 
@@ -40,7 +40,8 @@ def run(file: File) -> None:
                 relay.join(1)
                 raise BucketlineError(f"the worker stopped: {''.join(last_words)}")
 
-        with Client(url, timeout=None, limits=None) as client:
+        plain = Settings(**private_settings(url))
+        with Client(**plain.client_arguments(), timeout=None, limits=None) as client:
             succeeded = jobs.run(client, require_worker)
     raise typer.Exit(not succeeded)
 
@@ -52,6 +53,8 @@ def _relay(log: Iterable[bytes], last_words: deque[str]) -> None:
         event = json.loads(line) if line.startswith(b'{"') else {}
         if event.get("event") == "model.loading" and event["family"] in ("classifier", "reranker"):
             say(f"loading the {event['family']} {event['source']}")
+        elif event.get("event") == "model.progress":
+            say(f"  {event['family']}: {event['step']}")
 
 
 def submit(
@@ -67,9 +70,9 @@ def submit(
     """
     settings = load_settings()
     jobs = JobFile(file)
-    watch = _Watch(Fleet(settings.address.connect()), queue, wait)
+    watch = _Watch(Fleet.of(settings), queue, wait)
     key = str(uuid.uuid4()) if fresh else watch.fingerprint()
-    with Client(settings.redis_url.get_secret_value(), timeout=None, limits=None) as client:
+    with Client(**settings.client_arguments(), timeout=None, limits=None) as client:
         succeeded = jobs.run(
             client, watch.check, queue=queue, priority=priority, idempotency_key=key
         )
@@ -116,4 +119,7 @@ class _Watch:
                     f"{nobody}; start one with `celery -A worker worker`, then run this again"
                 )
             time.sleep(0.1)
+        # The stream would take such results for lost, and send their jobs again for ever.
+        if len(elsewhere := self._fleet.results_elsewhere(nodes)) == len(nodes):
+            raise BucketlineError(elsewhere[0])
         return nodes

@@ -17,6 +17,8 @@ import redis
 
 from bucketline.address import Address
 from bucketline.errors import BucketlineError
+from config.environment import CELERY_BACKEND, CELERY_BROKER
+from config.settings import PREFIX
 
 _FAKEREDIS = """
 import sys, fakeredis
@@ -101,13 +103,19 @@ def _redis_command(folder: Path) -> tuple[list[str], str]:
     return fakeredis_command(port), f"redis://127.0.0.1:{port}/0"
 
 
+def private_settings(url: str) -> dict[str, Any]:
+    """These replace the settings that say where a fleet's keys are."""
+    options = dict.fromkeys(("transport_options", "result_transport_options"), "{}")
+    return {"redis_url": url, "result_url": url, **options}
+
+
 def _worker_environment(url: str) -> dict[str, str]:
     """This process's settings. Somebody is watching and no other node will come: no job waits."""
-    dropped = ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
+    dropped = CELERY_BROKER, CELERY_BACKEND
     return {
         "BUCKETLINE_MODEL_WAIT_SECONDS": "0",
         **{name: value for name, value in os.environ.items() if name not in dropped},
-        "BUCKETLINE_REDIS_URL": url,
+        **{PREFIX + name.upper(): value for name, value in private_settings(url).items()},
         "BUCKETLINE_METRICS_PORT": "0",
         "BUCKETLINE_LOG_LEVEL": "info",
     }

@@ -1,13 +1,15 @@
 """`bucketline status`."""
 
 import json
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
 from config.settings import load_settings
 from worker.cli.terminal import plain, show_table
 from worker.queue.fleet import Fleet
+from worker.queue.stranded import find_stranded
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -19,7 +21,9 @@ def status(
     ] = None,
 ) -> None:
     """Show queue depths, scheduled and leased jobs, dead letters and each node's models."""
-    found = Fleet(load_settings().address.connect()).status(queue or ())
+    fleet = Fleet.of(load_settings())
+    found, stranded = fleet.status(queue or ()), find_stranded(fleet, queue or ())
+    found |= {"stranded": stranded.lists, "warnings": found["warnings"] + stranded.warnings}
     if as_json:
         print(json.dumps(found))
         return
@@ -43,12 +47,12 @@ def status(
             ),
         )
         show_table(
-            ("node", "model", "source", "state", "precision", "digest", "fill"),
+            ("node", "model", "source", "state", "runtime", "precision", "digest", "fill"),
             (
                 (
                     node["name"],
                     f"{model['family']} {model['name']}",
-                    *(model.get(key) for key in ("source", "state", "precision")),
+                    *(model.get(key) for key in ("source", "state", "runtime", "precision")),
                     model.get("digest", "")[:12],
                     model.get("fill") and f"{model['fill']:.0%}",
                 )
@@ -56,5 +60,18 @@ def status(
                 for model in node["models"]
             ),
         )
+    for node in nodes:
+        for model in node["models"]:
+            for note in _notes(model):
+                print(plain(f"{node['name']}, {model['family']} {model['name']}: {note}"))
     for warning in found["warnings"]:
         print(f"warning: {plain(warning)}")
+
+
+def _notes(model: dict[str, Any]) -> Iterator[str]:
+    if model.get("step"):
+        yield model["step"]
+    if model.get("runtime") == "coreml" and model.get("devices"):
+        yield ", ".join(f"{function} on {device}" for function, device in model["devices"].items())
+    for reason in model.get("passed_over", ()):
+        yield f"passed over {reason}"

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from config.settings import Settings
+from worker.node.budget import Budget
 from worker.node.process import StartProcess
 from worker.node.threads import Threads
+from worker.node.tracing import Tracer
 
 _SLICE_BYTES = 16_384
 
@@ -31,6 +33,8 @@ class Context:
     loaders: Threads
     on_room: Callable[[], None]  # a station may want more jobs
     on_news: Callable[[], None]  # the fleet should hear of a station's new state
+    tracer: Tracer | None
+    budget: Budget
 
 
 async def until_set(event: asyncio.Event, seconds: float) -> None:
@@ -41,12 +45,15 @@ async def until_set(event: asyncio.Event, seconds: float) -> None:
     event.clear()
 
 
-async def in_slices(items: Iterable[Sized]) -> AsyncIterator[Sized]:
+async def in_slices(items: Iterable[Sized]) -> AsyncIterator[list[Sized]]:
     """Let the models' answers in after about each millisecond's worth of messages."""
     left = _SLICE_BYTES
+    part: list[Sized] = []
     for item in items:
         if left <= 0:
+            yield part
             await asyncio.sleep(0)
-            left = _SLICE_BYTES
+            left, part = _SLICE_BYTES, []
         left -= item.size
-        yield item
+        part.append(item)
+    yield part

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from bucketline.errors import InvalidJob, ModelUnavailable, quoted
+from bucketline.sampler import PromptSampler
 from config.names import DEFAULT, FAMILIES, TOY, or_default
 from config.settings import Model
-from models.sampler import Bank
 from tasks import KINDS
 from tasks.kind import ModelKind
 from worker.celery.canvas import Canvas
@@ -146,7 +146,7 @@ class Directory:
             and not station.bank.digest.startswith(digest)
         )
 
-    def _bank(self, name: str | None) -> Bank:
+    def _bank(self, name: str | None) -> PromptSampler:
         station = self._named[f"bank {or_default(name)}"]
         assert isinstance(station, BankStation)
         return station.bank

@@ -20,6 +20,7 @@ from config.settings import Settings
 from worker.celery.canvas import Canvas
 from worker.celery.events import Events
 from worker.celery.revocation import reason_to_stop
+from worker.node.budget import Budget
 from worker.node.context import Context, until_set
 from worker.node.cores import Cores
 from worker.node.directory import Directory
@@ -28,11 +29,13 @@ from worker.node.job import Job, NotHere, State
 from worker.node.lifecycle import Lifecycle
 from worker.node.outbox import MOST_UNSETTLED, Outbox
 from worker.node.process import ModelProcess, StartProcess
+from worker.node.stations.base import Station
 from worker.node.threads import Threads
+from worker.node.tracing import Tracer
 from worker.node.trials import Trials
 from worker.node.watchdog import Watchdog
 from worker.queue.checks import redis_risks, rehearse
-from worker.queue.keys import Line, lines
+from worker.queue.keys import Line
 from worker.queue.offers import Offers
 from worker.queue.store import Store
 
@@ -42,7 +45,7 @@ log = structlog.get_logger()
 
 
 class Engine:
-    """Made and run on one event loop. Other threads may call `unhealthy`, `unready` and `held`."""
+    """Made and run on one event loop. Other threads may call what only reads, such as `held`."""
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class Engine:
         events: Events,
         start_process: StartProcess = ModelProcess,
         threads: Callable[[str, int], Threads] = Threads,
+        tracer: Tracer | None = None,
     ) -> None:
         self._name, self._settings, self._runtime, self._queues = name, settings, runtime, queues
         self._store, self._events = store, events
@@ -69,6 +73,8 @@ class Engine:
             threads("loaders", 2),
             self._on_room,
             self._news.set,
+            tracer,
+            Budget(settings.coreml_memory_mb),
         )
         self._cores = Cores(runtime, settings.threads)
         self._offers = Offers(store, name, self._started, settings.model_wait_seconds)
@@ -76,7 +82,14 @@ class Engine:
         self._outbox = Outbox(context, store, canvas, events, self._cores.is_busy)
         self._trials = Trials(context, self._renew, self._runs_jobs_of_ours)
         self._lifecycle = Lifecycle(
-            context, store, self._directory, self._outbox, self._trials, events, self._scheduled.set
+            name,
+            context,
+            store,
+            self._directory,
+            self._outbox,
+            self._trials,
+            events,
+            self._scheduled.set,
         )
         self._watchdog = Watchdog(max(settings.lease_seconds, _LEAST_PATIENCE), context.now())
         self._intakes: list[Intake] = []
@@ -106,6 +119,8 @@ class Engine:
             async with asyncio.timeout(2):
                 await self._store.leave()
                 await self._events.flush()
+        if self._context.tracer:
+            self._context.tracer.close()
         log.info("node.stopped", handed_back=len(self._outbox.held))
 
     def stop(self, drain_seconds: float) -> None:
@@ -115,6 +130,9 @@ class Engine:
 
     def held(self) -> list[Job]:
         return list(self._outbox.held.copy().values())
+
+    def stations(self) -> list[Station]:
+        return self._directory.all
 
     def unhealthy(self) -> str | None:
         return self._watchdog.fault(self._loop.time())
@@ -165,6 +183,7 @@ class Engine:
         self._spawn(self._keep_lease())
         self._spawn(self._outbox.run())
         self._spawn(self._promote())
+        self._spawn(self._lifecycle.follow_cancellations())
         self._spawn(self._events.run())
         self._spawn(self._follow_queues())
         address = str(self._settings.address)
@@ -207,7 +226,7 @@ class Engine:
     def _listen(self, queue: str) -> None:
         intakes: list[Intake] = []
         parts = self._context, self._store, self._directory, self._lifecycle
-        for line in lines(queue):
+        for line in self._store.keys.lines(queue):
             intakes.append(Intake(line, intakes.copy(), *parts, self._is_paused))
             self._spawn(intakes[-1].run())
         self._intakes += intakes
@@ -225,10 +244,10 @@ class Engine:
 
     async def _renew(self) -> None:
         async with self._renewing:  # in order, so that an old trial note cannot land last
-            watched = [line for queue in sorted(self._queues()) for line in lines(queue)]
-            lists, outages = [line.key for line in watched], self._store.outages
+            watched = self._lines()
+            outages = self._store.outages
             renewal = await outages.insist(
-                "the lease", lambda: self._store.renew(lists, self._report(), self._trials.note())
+                "the lease", lambda: self._store.renew(watched, self._report(), self._trials.note())
             )
         if renewal.was_unknown or outages.last > self._renewed:
             self._offers.gather()
@@ -236,6 +255,9 @@ class Engine:
         self._lengths = dict(zip(watched, renewal.lengths, strict=True))
         if renewal.recovered:
             log.warning("jobs.recovered", count=renewal.recovered)
+
+    def _lines(self) -> list[Line]:
+        return [line for queue in sorted(self._queues()) for line in self._store.keys.lines(queue)]
 
     def _redis_answers(self) -> bool:
         return self._store.outages.last < self._renewed > time.monotonic() - 3
@@ -283,6 +305,8 @@ class Engine:
                 "started": self._started,
                 "time": time.time(),
                 "queues": sorted(self._queues()),
+                "lists": [line.key for line in self._lines()],
+                "results": self._store.keys.layout.results_place,
                 "runtime": self._runtime,
                 "seed": self._settings.seed,
                 **self._directory.report(),

@@ -139,7 +139,9 @@ class Intake:
             if cursor is _ALL_ELSE:
                 self._polling.hurry()
         if walk.shown or walk.ended:
-            shown = {each.fingerprint: self._look(each) async for each in in_slices(walk.shown)}
+            shown: dict[bytes, Route] = {}
+            async for part in in_slices(walk.shown):
+                shown |= {each.fingerprint: self._look(each) for each in part}
             self._shown[cursor] = shown
             await self._directory.ask_fleet({*shown.values()} - {_FOREIGN}, _OFFERS_SECONDS)
         if handed_back or not self._length:

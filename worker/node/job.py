@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from bucketline.options import trace_headers
 from worker.celery.messages import Message
 from worker.queue.keys import Line
 from worker.queue.offers import Route
@@ -35,13 +36,17 @@ class Job:
     claimed: float  # on the event loop's clock
     state: State = State.CLAIMED
     started: float = 0
+    span: Any = None  # if the node traces
+    trace: dict[str, str] | None = None  # that span, as headers
 
     # What reading it showed.
     message: Message = field(default_factory=Message)
+    queued: float | None = None  # seconds from its sending to its claim, if that is known
     arguments: Any = None
     route: Route = ()  # empty if any node can deal with it
     due: float | None = None  # if that is still ahead
     error: Exception | None = None  # if it is known to fail
+    extended: bytes = b""  # more members for each state that is stored, as JSON
 
     # What happened to nodes that held it before. See `trials`.
     deaths: int = 0
@@ -51,6 +56,10 @@ class Job:
     task: asyncio.Task[Any] | None = None  # that lives its story, once begun
     interruption: Exception | None = None
     ending: threading.Lock = field(default_factory=threading.Lock)
+
+    def trace_headers(self) -> dict[str, str]:
+        """The trace context of whatever it sends."""
+        return self.trace or trace_headers(self.message.headers)
 
     def start(self, now: float) -> None:
         self._move(State.RUNNING, State.CLAIMED)

@@ -1,22 +1,24 @@
-"""Prometheus metrics, with health and readiness on the same port. Labels never hold users' text."""
+"""The Prometheus metrics that jobs move. Labels never hold users' text."""
 
-import threading
-from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, make_server
 
-from prometheus_client import Counter, Histogram, make_wsgi_app
-from prometheus_client.exposition import ThreadingWSGIServer
+from prometheus_client import Counter, Histogram
 
-from config.settings import SettingsError
 from tasks import KINDS
+from worker.node.job import Job
 from worker.node.outcomes import Outcome
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _MODEL = ("family", "model")
 
 JOBS = Counter("bucketline_jobs", "Jobs ended", ("kind", "outcome"))
+SINCE_ENQUEUE = Histogram(
+    "bucketline_since_enqueue_seconds",
+    "Time from sending a job to its end",
+    ("queue", "kind"),
+    buckets=(*_SECONDS, 120, 300, 900, 3600),
+)
 WAIT = Histogram(
     "bucketline_wait_seconds", "Time a job waited on the node", _MODEL, buckets=_SECONDS
 )
@@ -39,7 +41,8 @@ def labelled(metric: Any, *labels: object) -> Any:
     return metric.labels(*labels)
 
 
-def count_job(task: str, outcome: Outcome) -> None:
+def count_job(job: Job, outcome: Outcome, now: float) -> None:
+    task = job.message.task
     kind = task.removeprefix("tasks.") if task in KINDS else "other"
     if outcome.status == "FAILURE" and not outcome.stored:
         name = outcome.error_type.__name__
@@ -48,6 +51,8 @@ def count_job(task: str, outcome: Outcome) -> None:
     else:
         name = outcome.status.lower()
     labelled(JOBS, kind, name).inc()
+    if job.queued is not None:
+        labelled(SINCE_ENQUEUE, job.line.queue, kind).observe(job.queued + now - job.claimed)
 
 
 def count_batch(
@@ -57,36 +62,3 @@ def count_batch(
     labelled(BATCH_ROWS, *model).observe(rows)
     labelled(REAL_TOKENS, *model, bucket).inc(tokens)
     labelled(PADDED_TOKENS, *model, bucket).inc(slots)
-
-
-class _Quiet(WSGIRequestHandler):
-    timeout = 10
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes are not worth a line in the log."""
-
-
-def serve(host: str, port: int, checks: dict[str, Callable[[], str | None]]) -> None:
-    """`checks` maps a path to a function that says what is wrong, or returns None."""
-    exposition = make_wsgi_app()
-
-    def application(environ: Any, respond: Any) -> Iterable[bytes]:
-        path = environ["PATH_INFO"]
-        if path in ("/", "/metrics"):
-            return exposition(environ, respond)  # type: ignore[no-any-return]
-        if path not in checks:
-            status, text = "404 Not Found", f"try /metrics, {', '.join(checks)}"
-        elif fault := checks[path]():
-            status, text = "503 Service Unavailable", fault
-        else:
-            status, text = "200 OK", "ok"
-        respond(status, [("Content-Type", "text/plain; charset=utf-8")])
-        return [text.encode() + b"\n"]
-
-    try:
-        server = make_server(host, port, application, ThreadingWSGIServer, _Quiet)
-    except OSError as error:
-        raise SettingsError(
-            f"BUCKETLINE_METRICS_PORT: cannot listen on {host}:{port}: {error}"
-        ) from None
-    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()

@@ -20,7 +20,7 @@ from worker.node.outcomes import Outcome
 from worker.node.threads import Threads
 from worker.queue.keys import Line
 from worker.queue.outages import REFUSAL_PAUSE, cause_of
-from worker.queue.store import Settlement, Store
+from worker.queue.store import FOR_CELERY, Settlement, Store
 
 MOST_UNSETTLED = 2048  # past this, the node claims no more
 _MOST_AT_ONCE = 512
@@ -45,6 +45,7 @@ class Outbox:
         self._threads = Threads("canvas", 16)
         self._ready: list[tuple[Job, Settlement]] = []
         self._going_back: list[Job] = []
+        self._parts: dict[Job, Outcome] = {}  # of chords, which Redis may leave to Celery
         self._wake = asyncio.Event()
         self._lingering_for: Line | None = None
 
@@ -81,16 +82,19 @@ class Outbox:
         job.end()
         self.finished += 1
         self.unsettled += 1
-        metrics.count_job(message.task, outcome)
+        metrics.count_job(job, outcome, self._context.now())
         self._events.finished(job, outcome, self._context.now())
+        if job.span and (tracer := self._context.tracer):
+            tracer.end(job, outcome, self._context.now())
         if outcome.status == "FAILURE" and not outcome.stored:
             # The error's text may quote the job, so only its type is logged.
             log.warning("job.failed", id=message.id, error=outcome.error_type.__name__)
-        if settlement:
-            self._queue(job, settlement)
-        else:
-            following = self._threads.run(self._canvas.follow, job, outcome)
-            following.add_done_callback(partial(self._followed, job, outcome))
+        if not settlement:
+            self._follow(job, outcome)
+            return
+        if settlement.part:
+            self._parts[job] = outcome
+        self._queue(job, settlement)
 
     def progress(self) -> int | None:
         """A number that must keep changing while there are jobs to settle."""
@@ -117,13 +121,16 @@ class Outbox:
         except ResponseError as error:
             refused = dict.fromkeys(range(len(batch)), cause_of(error))
         for position, (job, settlement) in enumerate(batch):
-            if position in refused:
-                self._store.outages.refused(_STORING, refused[position])
-                asyncio.get_running_loop().call_later(REFUSAL_PAUSE, self._queue, job, settlement)
-            else:
+            if position not in refused:
                 job.settle()
                 del self.held[job.tag]
+                self._parts.pop(job, None)
                 self.unsettled -= 1
+            elif refused[position] == FOR_CELERY:
+                self._follow(job, self._parts.pop(job))
+            else:
+                self._store.outages.refused(_STORING, refused[position])
+                asyncio.get_running_loop().call_later(REFUSAL_PAUSE, self._queue, job, settlement)
         if not self.unsettled:
             self._store.outages.allowed(_STORING)
 
@@ -136,6 +143,10 @@ class Outbox:
             self._wake.clear()
             await until_set(self._wake, _LINGER)
             self._lingering_for = None
+
+    def _follow(self, job: Job, outcome: Outcome) -> None:
+        following = self._threads.run(self._canvas.follow, job, outcome)
+        following.add_done_callback(partial(self._followed, job, outcome))
 
     def _followed(self, job: Job, outcome: Outcome, following: asyncio.Future[None]) -> None:
         if error := following.exception():

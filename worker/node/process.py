@@ -2,28 +2,24 @@
 
 import asyncio
 import contextlib
-import os
-import socket
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Protocol
 
 from bucketline.errors import ModelUnavailable
-from models.protocol import Answer, LoadFailure, Preparing
+from models.child import Child
+from models.protocol import Answer, Keep, LoadFailure, Preparing, Progress
 from models.rows import Batch
 from models.runtimes.base import Loaded, Request
 from models.sources import HubUnreachable
 
-_BUFFER_BYTES = 2**18  # holds all batches in flight, so that sending never blocks
-
 
 class ModelFault(Exception):
     """The process failed in a way that another try may not."""
+
+    loading: str | None = None  # the function that it was loading then
 
 
 _ERRORS = {"refused": ModelUnavailable, "hub": HubUnreachable, "other": ModelFault}
@@ -37,6 +33,8 @@ class Process(Protocol):
 
     def send(self, batch: Batch, owner: Any) -> None: ...
 
+    def keep(self, functions: frozenset[str]) -> None: ...
+
     def check_deadlines(self) -> None: ...
 
     def kill(self) -> None: ...
@@ -44,7 +42,8 @@ class Process(Protocol):
 
 OnAnswer = Callable[[Any, Answer], None]  # takes what was sent with the batch
 OnFault = Callable[[Exception, list[Any]], None]  # takes the same of every batch in flight
-StartProcess = Callable[[Request, tuple[float, float], OnAnswer, OnFault], Process]
+OnNews = Callable[[Loaded | Progress | Preparing], None]  # `Loaded` only once tuning changes it
+StartProcess = Callable[[Request, OnAnswer, OnFault, OnNews], Process]
 
 
 @dataclass
@@ -54,106 +53,100 @@ class _Stream:
     deadline: float = 0
 
 
-def _environment() -> dict[str, str]:
-    # Huge pages are about 5% faster. With the threshold, a build's arrays go back to the system.
-    defaults = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=2097152"}
-    if not sys.stderr.isatty():  # the log is JSON
-        defaults |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
-    return defaults | dict(os.environ)
-
-
 class ModelProcess:
     """Calls `on_answer` for each batch, or `on_fault` once with all that was in flight."""
 
     def __init__(
-        self,
-        request: Request,
-        timeouts: tuple[float, float],  # for a batch, and for loading
-        on_answer: OnAnswer,
-        on_fault: OnFault,
+        self, request: Request, on_answer: OnAnswer, on_fault: OnFault, on_news: OnNews
     ) -> None:
-        self._batch_timeout, self._load_timeout = timeouts
-        self._on_answer, self._on_fault = on_answer, on_fault
+        self._patience = request.patience
+        self._on_answer, self._on_fault, self._on_news = on_answer, on_fault, on_news
         self._loop = asyncio.get_running_loop()
         self.loaded: asyncio.Future[Loaded] = self._loop.create_future()
         self.in_flight = 0
-        ours, theirs = zip(*(socket.socketpair() for _ in range(request.streams + 1)), strict=True)
-        descriptors = [end.fileno() for end in theirs]
-        # A new interpreter: Core ML does not survive a fork. It must find this copy of the code.
-        root = str(Path(__file__).parents[2])
-        start = f"import sys; sys.path.append({root!r}); import models.host; models.host.main()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, *map(str, descriptors)],
-            pass_fds=descriptors,
-            stdin=subprocess.DEVNULL,
-            process_group=0,  # Ctrl-C is for the worker, which then drains
-            env=_environment(),
-        )
-        for end in theirs:
-            end.close()
-        for end in ours:
-            end.setblocking(True)
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._lifeline = ours[0]
-        self._streams = [_Stream(Connection(end.detach())) for end in ours[1:]]
-        for stream in self._streams:
+        self._loading: str | None = None  # on the first stream
+        self._child = Child("models.host", request.streams + 1)
+        self._news, *self._streams = map(_Stream, self._child.connections)
+        for stream in (self._news, *self._streams):
             self._loop.add_reader(stream.connection.fileno(), self._receive, stream)
-        self._streams[0].connection.send(request)
+        self._news.connection.send(request)
 
     def send(self, batch: Batch, owner: Any) -> None:
         stream = min(self._streams, key=lambda stream: len(stream.sent))
-        if not stream.sent:
-            stream.deadline = self._loop.time() + self._batch_timeout
+        if not stream.sent and not self._loading:
+            stream.deadline = self._loop.time() + self._patience.call
         stream.sent.append(owner)
         self.in_flight += 1
         with contextlib.suppress(OSError):  # if it has died, `_receive` is about to see that
             stream.connection.send(batch)
 
+    def keep(self, functions: frozenset[str]) -> None:
+        """It arrives after the batches sent so far, and before any later ones."""
+        with contextlib.suppress(OSError):
+            for stream in self._streams[:1]:
+                stream.connection.send(Keep(functions))
+
     def check_deadlines(self) -> None:
         now = self._loop.time()
-        for stream in self._streams:
-            if stream.sent and now > stream.deadline and not stream.connection.poll():
-                self._fail(ModelFault("the model hung (BUCKETLINE_BATCH_TIMEOUT_SECONDS)"))
+        for stream in self._streams[: 1 if self._loading else None]:
+            is_due = (stream.sent or self._loading) and now > stream.deadline
+            if is_due and not stream.connection.poll():
+                setting = "LOAD" if self._loading else "BATCH"
+                self._fail(ModelFault(f"the model hung (BUCKETLINE_{setting}_TIMEOUT_SECONDS)"))
                 return
 
     def kill(self) -> None:
-        for stream in self._streams:
-            self._loop.remove_reader(stream.connection.fileno())
-            stream.connection.close()
-        self._streams, self.in_flight = [], 0
-        self._lifeline.close()
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+        if self._streams:
+            for stream in (self._news, *self._streams):
+                self._loop.remove_reader(stream.connection.fileno())
+            self._streams, self.in_flight = [], 0
+            self._child.kill()
 
     def _receive(self, stream: _Stream) -> None:
         try:
             reply = stream.connection.recv()
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.2)
-            self._fail(
-                ModelFault(f"the model process crashed (exit status {self._process.poll()})")
-            )
+            self._end(None)
             return
         match reply:
             case Answer(finite=True):
-                stream.deadline = self._loop.time() + self._batch_timeout
+                stream.deadline = self._loop.time() + self._patience.call
                 self.in_flight -= 1
                 self._on_answer(stream.sent.popleft(), reply)
             case Answer():
                 self._fail(ModelFault("the model gave NaN or infinity"))
-            case Preparing(done):
-                stream.deadline = self._loop.time() + (
-                    self._batch_timeout if done else self._load_timeout
-                )
-            case LoadFailure(reason, cause):
-                self._fail(_ERRORS[cause](reason))
-            case _ if not self.loaded.done():
+            case Preparing(what, done):
+                self._loading = None if done else what
+                seconds = self._patience.call if done else self._patience.load
+                stream.deadline = self._loop.time() + seconds
+                self._on_news(reply)
+            case LoadFailure():
+                self._end(reply)
+            case Loaded() if not self.loaded.done():
                 self.loaded.set_result(reply)
+            case _:
+                self._on_news(reply)
+
+    def _end(self, failure: LoadFailure | None) -> None:
+        """What it said last on any connection tells why it ended, and what it was doing."""
+        for stream in (self._streams[0], self._news):
+            with contextlib.suppress(EOFError, OSError):
+                while stream.connection.poll():
+                    match reply := stream.connection.recv():
+                        case Preparing(what, done):
+                            self._loading = None if done else what
+                        case LoadFailure():
+                            failure = reply
+        if failure:
+            self._fail(_ERRORS[failure.cause](failure.reason))
+        else:
+            status = self._child.exit_status(0.2)
+            self._fail(ModelFault(f"the model process crashed (exit status {status})"))
 
     def _fail(self, error: Exception) -> None:
         in_flight = [owner for stream in self._streams for owner in stream.sent]
+        if isinstance(error, ModelFault) and self._loading:
+            error.loading, in_flight = self._loading, []  # no job is to blame
         self.kill()
         if self.loaded.done():
             self._on_fault(error, in_flight)

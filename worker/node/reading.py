@@ -23,6 +23,8 @@ def read(
     message = job.message
     try:
         _read_message(job, raw, settings)
+        if enqueued := message.enqueued:
+            job.queued = max(time.time() - enqueued, 0)
         if message.eta and (due := min(message.eta, message.expires or message.eta)) > time.time():
             job.due = due
             return

@@ -9,12 +9,12 @@ from typing import Any
 import redis
 from redis import ResponseError
 
-from bucketline import wire
+from bucketline import exchange, wire
 from config.settings import Settings
-from worker.queue import keys
 from worker.queue.fleet import Fleet
 from worker.queue.outages import NO_CLUSTER, cause_of, is_refusal
 from worker.queue.store import Rules, Settlement, Store
+from worker.queue.stranded import find_stranded
 
 _NO_NODE = {
     "name": "check",
@@ -29,12 +29,12 @@ _NO_NODE = {
 async def examine(settings: Settings, more_queues: list[str]) -> tuple[list[str], list[str]]:
     """What Redis would refuse a node, and what puts jobs at risk."""
     async with settings.address.connect_async() as client:
+        store, faults = Store(settings, client), []
         try:
-            await client.delete(keys.UNUSED)  # where a node would wait, this raises
+            await client.delete(store.keys.unused)  # where a node would wait, this raises
         except ResponseError as error:
             if not is_refusal(error):
                 raise
-        store, faults = Store(settings, client), []
         try:
             async with asyncio.timeout(30):
                 await rehearse(store)
@@ -45,17 +45,19 @@ async def examine(settings: Settings, more_queues: list[str]) -> tuple[list[str]
         except TimeoutError:
             return ["Redis did not take the scripts within 30 s"], []
         with settings.address.connect() as blocking:
-            queues = Fleet(blocking).queues(more_queues)
-        for line in (line for queue in queues for line in keys.lines(queue)):
+            fleet = Fleet(blocking, settings.layout)
+            queues, stranded = fleet.queues(more_queues), find_stranded(fleet, more_queues)
+            warnings = stranded.warnings + fleet.results_elsewhere(fleet.nodes())
+        for line in (line for queue in queues for line in store.keys.lines(queue)):
             try:
                 await store.claim(line.key, "none", {"other": 0, "unnamed": 0})
             except ResponseError as error:
                 faults.append(f"the queue {line}: {cause_of(error)}")
         try:
-            await client.publish(wire.RESULT_PREFIX + store.node, b"")
+            await client.publish(settings.layout.results + store.node, b"")
         except redis.RedisError as error:
             faults.append(f"Celery's `get` would not hear of results: {cause_of(error)}")
-        return faults, await redis_risks(store)
+        return faults, await redis_risks(store) + warnings
 
 
 async def redis_risks(store: Store) -> list[str]:
@@ -79,7 +81,7 @@ async def rehearse(store: Store) -> None:
     if (await _info(store)).get("cluster_enabled"):
         raise ResponseError(NO_CLUSTER)
     await store.require_format()
-    name = f"bucketline:rehearsal:{store.node}"
+    name = store.keys.layout.own(f"rehearsal:{store.node}")
     first, second = (wire.message(task, name, b"{}") for task in ("first", "second"))
     only_second: Rules = {"task second": 1, "other": "leave", "unnamed": "leave"}
     try:
@@ -88,15 +90,16 @@ async def rehearse(store: Store) -> None:
         await store.hand_back([(each.tag, name) for each in taken])
         await store.claim(name, "none", {"other": "leave"})
         taken = (await store.claim(name, "all", {"other": 2})).taken
-        await store.admit([(each.tag, name, None) for each in taken[:1]])
+        await store.admit([(each.tag, name, None, b"") for each in taken[:1]])
         await _settle(store, *(Settlement(each.tag, name, b"{}") for each in taken))
         await store.promote()
         await store.reports(0)
     finally:
         with suppress(ResponseError):
-            scraps = name, keys.HELD + store.node, wire.RESULT_PREFIX + name
-            for key in scraps:
+            for key in (name, store.keys.held + store.node):
                 await store.outages.outlast(partial(store.client.delete, key))
+            script, ids = exchange.forget(store.keys.layout, name)
+            await store.outages.outlast(partial(store.client.execute_command, *script, *ids))
 
 
 async def _settle(store: Store, *settlements: Settlement) -> None:

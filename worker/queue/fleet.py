@@ -8,9 +8,11 @@ from typing import Any
 from redis import ResponseError
 
 from bucketline.errors import quoted
-from bucketline.wire import CELERY_QUEUE, DEFAULT_QUEUE, PRIORITY_SEPARATOR
+from bucketline.layout import Layout
+from bucketline.wire import CELERY_QUEUE, DEFAULT_QUEUE
+from config.settings import Settings
 from tasks import KINDS
-from worker.queue import keys
+from worker.queue.keys import Keys, Line
 from worker.queue.outages import cause_of
 
 _MOST_COUNTED = 20_000  # of each list's messages, by task
@@ -18,31 +20,45 @@ _MOST_LISTED = 1000  # scheduled jobs
 
 
 class Fleet:
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._replay = client.register_script(keys.script("replay"))
-        self._census = client.register_script(keys.script("census"))
+    def __init__(self, client: Any, layout: Layout | None = None) -> None:
+        self.client, self.keys = client, Keys(layout or Layout())
+        self._replay = client.register_script(self.keys.script("replay"))
+        self._census = client.register_script(self.keys.script("census"))
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Fleet":
+        return cls(settings.address.connect(), settings.layout)
 
     def nodes(self) -> list[dict[str, Any]]:
         """Each node's last report. One that is not `alive` holds its jobs until another looks."""
-        seconds, microseconds = self._client.time()
-        ends = dict(self._client.zrange(keys.LEASES, 0, -1, withscores=True))
+        seconds, microseconds = self.client.time()
+        ends = dict(self.client.zrange(self.keys.leases, 0, -1, withscores=True))
         nodes = [
             json.loads(report)
             | {
                 "alive": ends.get(node, 0) > seconds * 1000 + microseconds / 1000,
-                "leased": self._client.hlen(keys.HELD.encode() + node),
+                "leased": self.client.hlen(self.keys.held.encode() + node),
             }
-            for node, report in self._client.hgetall(keys.NODES).items()
+            for node, report in self.client.hgetall(self.keys.nodes).items()
         ]
         return sorted(nodes, key=lambda node: node["name"])
 
     def listening(self, queue: str) -> list[dict[str, Any]]:
         return [node for node in self.nodes() if node["alive"] and queue in node["queues"]]
 
+    def results_elsewhere(self, nodes: Iterable[dict[str, Any]]) -> list[str]:
+        """A warning for each node whose results would not be found under this layout."""
+        here = self.keys.layout.results_place
+        return [
+            f"{node['name']} stores results in {there}, but this command looks in {here} "
+            "(BUCKETLINE_RESULT_URL, BUCKETLINE_RESULT_TRANSPORT_OPTIONS)"
+            for node in nodes
+            if node["alive"] and (there := node.get("results", here)) != here
+        ]
+
     def queues(self, more: Iterable[str] = ()) -> list[str]:
         """The default ones, and all that a node has listened on."""
-        known = {queue.decode() for queue in self._client.smembers(keys.QUEUES)}
+        known = {queue.decode() for queue in self.client.smembers(self.keys.queues)}
         return sorted({DEFAULT_QUEUE, CELERY_QUEUE, *known, *more})
 
     def status(self, more_queues: Iterable[str] = ()) -> dict[str, Any]:
@@ -50,11 +66,11 @@ class Fleet:
         alive = [node for node in nodes if node["alive"]]
         depths: dict[str, int] = {}
         untaken: dict[str, dict[str, int]] = {}
-        warnings = []
+        warnings = self.results_elsewhere(nodes)
         for queue in self.queues(more_queues):
             listeners = [node for node in alive if queue in node["queues"]]
             try:
-                depths[queue] = sum(self._client.llen(line.key) for line in keys.lines(queue))
+                depths[queue] = sum(self.client.llen(line.key) for line in self.keys.lines(queue))
                 if listeners and (tasks := self._untaken(queue, listeners)):
                     untaken[queue] = tasks
             except ResponseError as error:
@@ -64,61 +80,69 @@ class Fleet:
         for queue, tasks in untaken.items():
             named = [f"{count} of {quoted(task)}" for task, count in list(tasks.items())[:10]]
             warnings.append(f"no node takes these tasks on {queue}: {', '.join(named)}")
-        scheduled = self._client.zrange(keys.SCHEDULE, 0, -1)
         return {
             "queues": depths,
-            "scheduled": sum(self._client.zcard(keys.SCHEDULE_OF.encode() + k) for k in scheduled),
+            "scheduled": self.count_scheduled(),
             "untaken": untaken,
             "leased": sum(node["leased"] for node in nodes),
-            "dead_letters": self._client.hlen(keys.DEAD),
+            "dead_letters": self.client.hlen(self.keys.dead),
             "nodes": nodes,
             "warnings": warnings + differences(alive) + list(_troubles(alive)),
         }
 
     def _untaken(self, queue: str, listeners: list[dict[str, Any]]) -> dict[str, int]:
         """How many of the foremost messages have each task that no node has, commonest first."""
-        counts: Counter[bytes] = Counter()
-        for line in keys.lines(queue):
+        counts: Counter[str] = Counter()
+        for line in self.keys.lines(queue):
             counted = 0
-            while counted < _MOST_COUNTED and (names := self._census([line.key], [counted])):
+            while counted < _MOST_COUNTED and (names := self.foremost_tasks(line.key, counted)):
                 counts.update(names)
                 counted += len(names)
         taken = {"", *KINDS, *(task for node in listeners for task in node.get("tasks", ()))}
-        named = ((name.decode(errors="replace"), count) for name, count in counts.most_common())
-        return {name: count for name, count in named if name not in taken}
+        return {name: count for name, count in counts.most_common() if name not in taken}
 
-    def soonest(self, queues: Iterable[str]) -> list[tuple[keys.Line, float, bytes]]:
+    def foremost_tasks(self, key: str, skip: int = 0) -> list[str]:
+        """The tasks of some messages at the front of a list."""
+        return [name.decode(errors="replace") for name in self._census([key], [skip])]
+
+    def count_scheduled(self) -> int:
+        lists = self.client.zrange(self.keys.schedule, 0, -1)
+        return sum(self.client.zcard(self.keys.schedule_of.encode() + key) for key in lists)
+
+    def soonest(self, queues: Iterable[str]) -> list[tuple[Line, float, bytes]]:
         """The next scheduled jobs, each with its line, due time and message."""
         entries = sorted(
             (due, entry, line)
             for queue in queues
-            for line in keys.lines(queue)
-            for entry, due in self._client.zrange(
-                keys.SCHEDULE_OF + line.key, 0, _MOST_LISTED - 1, withscores=True
+            for line in self.keys.lines(queue)
+            for entry, due in self.client.zrange(
+                self.keys.schedule_of + line.key, 0, _MOST_LISTED - 1, withscores=True
             )
         )[:_MOST_LISTED]
         names = [entry for _, entry, _ in entries]
-        messages = self._client.hmget(keys.SCHEDULED, names) if names else []
+        messages = self.client.hmget(self.keys.scheduled, names) if names else []
         found = zip(entries, messages, strict=True)
         return [(line, due / 1000, message) for (due, _, line), message in found if message]
 
     def dead_letters(self) -> list[dict[str, Any]]:
         """Oldest first."""
-        notes = dict(self._client.hscan_iter(keys.DEAD_WHY, count=1000))
+        notes = dict(self.client.hscan_iter(self.keys.dead_why, count=1000))
         letters = [{"letter": letter.decode()} | json.loads(note) for letter, note in notes.items()]
         for letter in letters:
-            letter["queue"] = letter["list"].partition(PRIORITY_SEPARATOR)[0]
+            letter["queue"] = self.keys.layout.queue_of(letter["list"])
         return sorted(letters, key=lambda letter: letter["time"])
 
     def message(self, letter: dict[str, Any]) -> bytes:
-        return self._client.hget(keys.DEAD, letter["letter"]) or b""
+        return self.client.hget(self.keys.dead, letter["letter"]) or b""
 
     def replay(self, letter: dict[str, Any]) -> None:
         self._replay((), [letter["letter"], letter["list"], letter["id"]])
 
     def purge(self, letter: dict[str, Any]) -> None:
-        pipeline = self._client.pipeline()
-        pipeline.hdel(keys.DEAD, letter["letter"]).hdel(keys.DEAD_WHY, letter["letter"]).execute()
+        pipeline = self.client.pipeline()
+        pipeline.hdel(self.keys.dead, letter["letter"]).hdel(
+            self.keys.dead_why, letter["letter"]
+        ).execute()
 
 
 def _troubles(nodes: list[dict[str, Any]]) -> Iterator[str]:

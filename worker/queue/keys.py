@@ -4,43 +4,22 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bucketline.wire import AS_REPLY_LUA, DEFAULT_QUEUE, STATUS_LUA, queue_lists
+from bucketline import scripts
+from bucketline.layout import Layout
+from bucketline.wire import DEFAULT_QUEUE
 
 FORMAT_VERSION = 1
-FORMAT = "bucketline:format"
-LEASES = "bucketline:leases"
-NODES = "bucketline:nodes"
-QUEUES = "bucketline:queues"
-HELD = "bucketline:held:"
-SCHEDULE = "bucketline:schedule"
-SCHEDULE_OF = "bucketline:schedule:of:"
-SCHEDULED = "bucketline:schedule:messages"
-DEAD = "bucketline:dead"
-DEAD_WHY = "bucketline:dead:why"
-UNUSED = "bucketline:unused"  # deleting it is a write that changes nothing
-
-# A full Redis refuses a script's first write, unless it frees memory, and none after that. Nodes
-# must go on working then, or a queue that filled Redis would never drain.
-PAST_MAXMEMORY = f"""{AS_REPLY_LUA}
-local first_write = redis.pcall('DEL', '{UNUSED}')
-if type(first_write) == 'table' then return as_reply(first_write) end
-"""
 
 
 class Line(NamedTuple):
-    """One of a queue's four lists."""
+    """One of a queue's lists."""
 
-    priority: int  # from 0, the most urgent, to 3
+    priority: int  # as producers write it: from 0, the most urgent, to 9
     queue: str
     key: str
 
     def __str__(self) -> str:
-        return f"{self.queue} (priority {self.celery_priority})" if self.priority else self.queue
-
-    @property
-    def celery_priority(self) -> int:
-        """From 0 to 9, as producers write it."""
-        return 3 * self.priority
+        return f"{self.queue} (priority {self.priority})" if self.priority else self.queue
 
     @property
     def is_shared(self) -> bool:
@@ -48,12 +27,30 @@ class Line(NamedTuple):
         return not self.queue.startswith(DEFAULT_QUEUE)
 
 
-def lines(queue: str) -> list[Line]:
-    return [Line(priority, queue, key) for priority, key in enumerate(queue_lists(queue))]
+class Keys:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, own = layout, layout.own
+        self.format, self.leases, self.nodes = own("format"), own("leases"), own("nodes")
+        self.queues, self.held = own("queues"), own("held:")
+        self.schedule, self.schedule_of = own("schedule"), own("schedule:of:")
+        self.scheduled = own("schedule:messages")
+        self.dead, self.dead_why = own("dead"), own("dead:why")
+        self.unused = own("unused")  # deleting it is a write that changes nothing
+
+    def lines(self, queue: str) -> list[Line]:
+        """Most urgent first."""
+        return [Line(step, queue, key) for step, key in self.layout.lists(queue).items()]
+
+    def script(self, name: str) -> str:
+        body = _lua("prelude") + _lua(name)
+        is_read_only = name == "census"
+        return self.layout.lua + scripts.SHARED + body if is_read_only else self.writing(body)
+
+    def writing(self, body: str) -> str:
+        """Nodes must go on writing to a full Redis, or a queue that filled it would never drain."""
+        return self.layout.lua + scripts.SHARED + scripts.FIRST_WRITE + body
 
 
 @cache
-def script(name: str) -> str:
-    folder = Path(__file__).parent / "lua"
-    prelude, body = ((folder / f"{each}.lua").read_text() for each in ("prelude", name))
-    return ("" if name == "census" else PAST_MAXMEMORY) + prelude + STATUS_LUA + body
+def _lua(name: str) -> str:
+    return (Path(__file__).parent / "lua" / f"{name}.lua").read_text()

@@ -16,13 +16,14 @@ from pydantic_core import to_json
 from bucketline.address import SOCKET_SECONDS
 from bucketline.errors import BucketlineError
 from config.settings import Settings
-from worker.queue import keys
+from worker.queue.keys import FORMAT_VERSION, Keys, Line
 from worker.queue.outages import Outages
 
 CLAIM_BYTES = 2**20
+FOR_CELERY = "FOR_CELERY"  # a part that may complete its chord
 _BLOCK_SECONDS = 2
 _COPY_WAITS_SECONDS = 0.25  # for the copy that is being computed
-_SCRIPTS = ("claim", "admit", "promote", "settle", "release", "renew", "reports")
+_SCRIPTS = ("claim", "admit", "promote", "settle", "release", "renew", "reports", "revoked")
 Rules = dict[str | bytes, str | int]  # see `claim.lua`
 
 
@@ -47,17 +48,33 @@ class Walk(NamedTuple):
     shown: list[Shown]
 
 
+# A job's tag, its id, when it is due if that is still ahead, and the state to store if it starts.
+Admission = tuple[bytes, str, float | None, bytes]
+
+
+class Part(NamedTuple):
+    """A job's share of a chord, in the forms that Celery keeps it."""
+
+    key: str  # its group's
+    member: str
+    score: str
+    value: str
+    ordered: bool
+    seconds: str  # for which the chord's keys are kept
+
+
 class Settlement(NamedTuple):
     tag: bytes
     id: str
     result: bytes = b""
     dead_letter: bytes = b""
     sends: Sequence[tuple[str, bytes]] = ()  # each a list and a message
+    part: Part | tuple[()] = ()
 
 
 def settle_arguments(settlements: Sequence[Settlement]) -> list[bytes]:
     """redis-py takes far longer over many arguments than over one that is JSON."""
-    facts = [(each.tag, each.id, each.dead_letter, each.sends) for each in settlements]
+    facts = [(each.tag, each.id, each.dead_letter, each.sends, each.part) for each in settlements]
     return [to_json(facts), *[each.result for each in settlements]]
 
 
@@ -74,6 +91,7 @@ class Store:
         self.node = uuid.uuid4().hex[:16]
         self.outages = Outages()
         self.client = client
+        self.keys = keys = Keys(settings.layout)
         self._settings = settings
         self._lease_ms = round(settings.lease_seconds * 1000)
         self._scripts = {name: client.register_script(keys.script(name)) for name in _SCRIPTS}
@@ -82,10 +100,10 @@ class Store:
         self._under_way: set[int] = set()  # the claims that have no reply yet
 
     async def require_format(self) -> None:
-        found = await self.outages.outlast(partial(self.client.get, keys.FORMAT))
-        if found not in (None, b"%d" % keys.FORMAT_VERSION):
+        found = await self.outages.outlast(partial(self.client.get, self.keys.format))
+        if found not in (None, b"%d" % FORMAT_VERSION):
             raise BucketlineError(
-                f"{keys.FORMAT} is {found!r}, not {keys.FORMAT_VERSION}: upgrade this node"
+                f"{self.keys.format} is {found!r}, not {FORMAT_VERSION}: upgrade this node"
             )
 
     async def claim(self, key: str, cursor: str, rules: Rules) -> Walk:
@@ -104,13 +122,17 @@ class Store:
             length, bool(ended), cursor_bytes, _grouped(taken, Taken), _grouped(shown, Shown)
         )
 
-    async def admit(self, jobs: Sequence[tuple[bytes, str, float | None]]) -> dict[int, str]:
-        """Takes each job's tag, id and later due time. By position, why some do not start."""
-        facts = to_json([(tag, job_id, str(_ms(due)) if due else "") for tag, job_id, due in jobs])
-        replies = await self._call("admit", [_ms(time.time() + _COPY_WAITS_SECONDS), facts])
+    async def admit(self, jobs: Sequence[Admission]) -> dict[int, str]:
+        """By position, why some jobs do not start."""
+        facts = [(tag, name, str(_ms(due)) if due else "", state) for tag, name, due, state in jobs]
+        again, ttl = _ms(time.time() + _COPY_WAITS_SECONDS), self._settings.result_ttl_seconds
+        replies = await self._call("admit", [again, ttl, to_json(facts)])
         verdicts = {position: verdict.decode() for position, verdict in replies}
         self._tags -= {jobs[at][0] for at, verdict in verdicts.items() if verdict == "SCHEDULED"}
         return verdicts
+
+    async def revoked(self, ids: Sequence[str]) -> set[str]:
+        return {job_id.decode() for job_id in await self._call("revoked", list(ids))}
 
     async def promote(self) -> float | None:
         """Queue some of the scheduled jobs that are due. Returns when the next one is."""
@@ -118,7 +140,7 @@ class Store:
         return None if due is None else float(due) / 1000
 
     async def settle(self, settlements: Sequence[Settlement]) -> dict[int, str]:
-        """By position, why Redis refused some. Those stay leased."""
+        """By position, why some stay leased: Redis's refusal, or `FOR_CELERY`."""
         ttl = self._settings.result_ttl_seconds
         replies = await self._call("settle", [ttl, *settle_arguments(settlements)])
         refused = {position: cause.decode(errors="replace") for position, cause in replies}
@@ -133,8 +155,9 @@ class Store:
         finally:
             self._tags -= {tag for tag, _ in jobs}
 
-    async def renew(self, lists: Iterable[str], report: bytes, trial: bytes) -> Renewal:
+    async def renew(self, lines: Iterable[Line], report: bytes, trial: bytes) -> Renewal:
         """Also hands back what a claim took when its reply was lost."""
+        lists = [name for line in lines for name in (line.queue, line.key)]
 
         def call() -> Any:
             # An outage ends every node's lease. Give the others time to come back and renew.
@@ -206,4 +229,6 @@ def _ms(seconds: float) -> int:
 
 
 def _grouped(flat: list[Any], kind: Any) -> list[Any]:
-    return list(map(kind._make, zip(*[iter(flat)] * len(kind._fields), strict=True)))
+    return list(
+        map(partial(tuple.__new__, kind), zip(*[iter(flat)] * len(kind._fields), strict=True))
+    )

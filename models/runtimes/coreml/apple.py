@@ -1,18 +1,16 @@
 """Every call into Apple's framework: compile, load, predict, and ask where operations run."""
 
 import logging
-import platform
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from bucketline.errors import ModelUnavailable
-from models.cache import build_once, content_digest, files_in, workspace
-from models.rows import Bucket
+from models import machine, progress
+from models.cache import build_once, files_in, link_copies, workspace
 from models.runtimes.base import Request
 
 # On import it warns about each library it could convert from, and off macOS about predicting.
@@ -22,66 +20,74 @@ try:
 except ImportError:
     raise ModelUnavailable("coremltools is not installed; install the `coreml` extra") from None
 
-__all__ = ["Function", "compiled_folder", "ct", "within_budget"]
+__all__ = ["WEIGHTS", "Compiled", "ct", "devices", "loaded_megabytes", "system_folder"]
+WEIGHTS = "weight.bin"
 _COMPILED = "model.mlmodelc"
+# Others report that eight loaded functions of an 849 MB package held 8.9 GB.
+_LOADED_PER_STORED = 8900 / 8 / 849
 
 # Core ML lets go of a call's arrays on its own thread, without the GIL, and crashes if that frees
 # them. So inputs are copied into arrays that live as long as the process.
 _BUFFERS: dict[tuple[Path, str | None, int], dict[str, Any]] = {}
 
 
-def compiled_folder(request: Request, package: Path) -> Path:
-    """Where this macOS's compiled copy of a package is kept, with the verdicts on it."""
-    owner = request.source, request.max_tokens, package.parts[-2:]
-    digest = content_digest(files_in(package))
-    return workspace(request.cache_dir / "coreml", owner, digest, platform.mac_ver()[0])
+def devices(request: Request, likeliest_first: Sequence[str]) -> Sequence[str]:
+    return likeliest_first if request.compute_units == "auto" else [request.compute_units]
 
 
-class Function:
-    """One static shape of a package, compiled and loaded."""
+def loaded_megabytes(package: Path) -> float:
+    return sum(path.stat().st_size for path in files_in(package)) / 2**20 * _LOADED_PER_STORED
 
-    def __init__(self, request: Request, package: Path, name: str | None = None) -> None:
-        def write(folder: Path) -> None:
-            folder.mkdir()
-            ct.models.utils.compile_model(str(package), str(folder / _COMPILED))
 
-        # Core ML keeps its device code by path, so a path only ever holds one package.
-        self._path = build_once(compiled_folder(request, package) / "compiled", write) / _COMPILED
-        self._name, self._units = name, ct.ComputeUnit[request.compute_units]
-        self._model = ct.models.CompiledMLModel(str(self._path), self._units, function_name=name)
+def system_folder(request: Request, name: str, *version: object) -> Path:
+    """For a build's compiled copies and verdicts. Those of any other macOS are deleted."""
+    parent = workspace(request.cache_dir / "coreml", "compiled", machine.system())
+    return workspace(parent, (request.source, request.max_tokens, name), name, *version)
 
-    def predict(self, calls: Sequence[Mapping[str, Any]]) -> list[Any]:
+
+class Compiled:
+    """A package, as this macOS compiles it."""
+
+    def __init__(self, package: Path, folder: Path, cache_dir: Path) -> None:
+        """Core ML keeps its device code by path, so `folder` must only ever hold this package."""
+
+        def write(scratch: Path) -> None:
+            progress.tell(f"compiling {package.name}")
+            scratch.mkdir()
+            ct.models.utils.compile_model(str(package), str(scratch / _COMPILED))
+            link_copies(scratch, cache_dir / "coreml", WEIGHTS)
+
+        self._path = build_once(folder, write) / _COMPILED
+
+    def load(self, device: str, function: str | None = None) -> "Predictor":
+        return Predictor(self._path, device, function)
+
+    def placement(self, device: str, function: str = "main") -> dict[str, int]:
+        units = ct.ComputeUnit[device]
+        plan = ct.models.compute_plan.MLComputePlan.load_from_path(str(self._path), units)
+        operations = plan.model_structure.program.functions[function].block.operations
+        usages = map(plan.get_compute_device_usage_for_mlprogram_operation, operations)
+        kinds = (type(usage.preferred_compute_device).__name__ for usage in usages if usage)
+        return dict(
+            Counter(kind.removeprefix("ML").removesuffix("ComputeDevice") for kind in kinds)
+        )
+
+
+class Predictor:
+    """One loaded function."""
+
+    def __init__(self, path: Path, device: str, function: str | None) -> None:
+        self._path, self._function, units = path, function, ct.ComputeUnit[device]
+        self._model = ct.models.CompiledMLModel(str(path), units, function_name=function)
+
+    def __call__(self, calls: Sequence[Mapping[str, Any]]) -> list[Any]:
         """The `logits` of each set of inputs, from one call of `predict`."""
         held = []
         for slot, inputs in enumerate(calls):
-            buffers = _BUFFERS.setdefault((self._path, self._name, slot), {})
+            buffers = _BUFFERS.setdefault((self._path, self._function, slot), {})
             for name, value in inputs.items():
                 if name not in buffers:
                     buffers[name] = np.empty(value.shape, value.dtype)
                 buffers[name][...] = value
             held.append(dict(buffers))
         return [outputs["logits"] for outputs in self._model.predict(held)]
-
-    def placement(self) -> dict[str, int]:
-        plan = ct.models.compute_plan.MLComputePlan.load_from_path(str(self._path), self._units)
-        operations = plan.model_structure.program.functions[self._name or "main"].block.operations
-        usages = map(plan.get_compute_device_usage_for_mlprogram_operation, operations)
-        devices = (type(usage.preferred_compute_device).__name__ for usage in usages if usage)
-        return dict(
-            Counter(name.removeprefix("ML").removesuffix("ComputeDevice") for name in devices)
-        )
-
-
-def within_budget(request: Request, wanted: Iterable[tuple[Bucket, Path]]) -> list[Bucket]:
-    """The first bucket, then as many more as memory allows, each counted at its package's size.
-
-    The rest are never offered, so no bucket is ever unloaded: loading one again can take a minute.
-    """
-    megabytes = request.coreml_memory_mb
-    left = megabytes * 2**20 if megabytes else psutil.virtual_memory().total // 2
-    chosen: list[Bucket] = []
-    for bucket, package in wanted:
-        left -= sum(path.stat().st_size for path in files_in(package))
-        if left >= 0 or not chosen:
-            chosen.append(bucket)
-    return sorted(chosen)

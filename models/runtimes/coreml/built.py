@@ -1,120 +1,116 @@
-"""Serving our own Core ML builds, each checked against its fp32 probes."""
+"""Serving our own Core ML builds: a function for each bucket, checked against fp32 probes."""
 
-import math
-import platform
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bucketline.errors import ModelUnavailable
-from models.cache import build_once, key, remember, workspace
+from models.cache import build_once, content_digest, files_in, workspace
 from models.checkpoint import Checkpoint
 from models.graphs.inputs import Layout
 from models.graphs.ops import Array
 from models.probes import Probes
 from models.rows import Batch, Bucket
-from models.runtimes.base import Inspection, Loaded, Request, code_digest
-from models.runtimes.coreml.apple import Function, compiled_folder, ct, within_budget
-from models.runtimes.coreml.build import MANIFEST, PACKAGE, PROBES, Manifest, write_build
-from models.runtimes.coreml.functions import FunctionRuntime
-from models.sources import local_folder, read_json
+from models.runtimes.base import Build, Examiner, Function, Request, Stream, Verdict, code_digest
+from models.runtimes.coreml.apple import Compiled, ct, devices, loaded_megabytes, system_folder
+from models.runtimes.coreml.build import buckets_for, write_build
+from models.runtimes.coreml.manifest import PACKAGE, PROBES, Manifest
+from models.sources import read_json
+
+# Large packages with several functions are reported to load only without the Neural Engine, which
+# also has no fp32.
+_DEVICES = {
+    "fp16": ("CPU_AND_GPU", "CPU_AND_NE", "ALL", "CPU_ONLY"),
+    "fp32": ("CPU_AND_GPU", "CPU_ONLY"),
+}
 
 
-class BuiltRuntime(FunctionRuntime):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        folder = local_folder(request.source)
-        if folder is None or not (folder / MANIFEST).exists():
-            checkpoint = request.checkpoint()
-            folder = self._build(checkpoint, "fp32" if request.precision == "fp32" else "fp16")
-        elif lost := (manifest := Manifest.load(folder)).damaged(folder):
-            origin = self._origin(manifest, f"{lost[0]} is damaged", "a sound `bucketline build`")
-            folder = self._build(origin, manifest.precision)
-        self._open(folder)
-        note = None
-        if self._manifest.precision == "fp16" and request.precision != "half":
-            fault = self._verdict() if request.precision == "auto" else "was not asked for"
-            if fault:
-                note = f"fp16 {fault}"
-                origin = self._origin(self._manifest, note, "`bucketline build --precision fp32`")
-                self._open(self._build(origin, "fp32"))
-        manifest = self._manifest
-        self.loaded = Loaded(
-            "coreml",
-            manifest.precision,
-            manifest.digest,
-            self._folder,
-            self._buckets,
-            note,
-            manifest.outputs,
-            request.max_tokens,
-        )
+@dataclass(kw_only=True)
+class Built(Build):
+    """Its `tokenizer_folder` is the build's folder."""
 
-    def _require_sound(self, function: Function, bucket: Bucket) -> None:
-        found = self._probes.inspect(partial(self._run, function), bucket, placement={})
-        accepted = self._request.precision == "half" and math.isfinite(found.error or 0)
-        if found.fault and not accepted:
-            self._verdict_path().unlink(missing_ok=True)  # the next load judges afresh
-            raise RuntimeError(f"Core ML function {bucket.name} {found.fault}")
+    checkpoint: Checkpoint | None  # what to make that from, unless it is the user's
 
-    def _inspect(self, function: Function, bucket: Bucket) -> Inspection:
-        return self._probes.inspect(partial(self._run, function), bucket, function.placement())
+    def make(self) -> None:
+        if self.checkpoint:
+            build_once(self.tokenizer_folder, partial(write_build, self.checkpoint, self.precision))
+        self._compiled()
 
-    def _build(self, checkpoint: Checkpoint, precision: str) -> Path:
-        folder = workspace(
-            self._request.cache_dir / "coreml",
-            (checkpoint.source, checkpoint.length),
-            checkpoint.digest,
-            checkpoint.length,
-            code_digest("coreml"),
-            ct.__version__,
-        )
-        return build_once(folder / precision, partial(write_build, checkpoint, precision))
+    def discard(self) -> None:
+        for folder in (self.folder / "compiled", self.checkpoint and self.tokenizer_folder):
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def _open(self, folder: Path) -> None:
-        self._folder, self._manifest = folder, Manifest.load(folder)
-        if self._manifest.family != self._request.family:
-            raise ModelUnavailable(f"it is a {self._manifest.family}, not a {self._request.family}")
-        self._probes = Probes.from_json(read_json(folder / PROBES, list))
-        wanted = [(bucket, folder / PACKAGE) for bucket in self._manifest.buckets]
-        self._buckets = within_budget(self._request, wanted)
+    def load(self, function: Function, device: str) -> list[Stream]:
+        manifest = Manifest.load(self.tokenizer_folder)
+        predict = self._compiled().load(device, function.name)
 
-    def _origin(self, manifest: Manifest, why: str, remedy: str) -> Checkpoint:
-        """The checkpoint that a build was made from."""
-        request, folder = self._request, local_folder(self._request.source)
-        source = manifest.source if folder and (folder / MANIFEST).exists() else request.source
-        try:
-            checkpoint = Checkpoint.open(source, request.family, request.cache_dir, manifest.length)
-            if not manifest.is_from(checkpoint):
-                raise ModelUnavailable("it has changed since")
-        except (ModelUnavailable, OSError) as error:
-            raise ModelUnavailable(
-                f"{why}, and it cannot be built again here from {manifest.source} ({error}); "
-                f"copy a folder from {remedy}"
-            ) from None
-        return checkpoint
+        def run(batch: Batch) -> Array:
+            layout = Layout(batch, manifest.length, all_markers=True)
+            [logits] = predict([{name: layout.inputs[name] for name in manifest.inputs}])
+            return layout.read(logits)
 
-    def _verdict_path(self) -> Path:
-        request = self._request
-        name = key(self._buckets, request.compute_units, platform.mac_ver(), platform.node())
-        return compiled_folder(request, self._folder / PACKAGE) / f"verdict-{name}.json"
+        return [run]
 
-    def _verdict(self) -> str:
-        """What is wrong with the open build on this node, if anything. Judged once."""
+    def examiner(self) -> Examiner:
+        probes = Probes.from_json(read_json(self.tokenizer_folder / PROBES, list))
 
-        def judge() -> str:
-            widest = max(self._buckets)
-            for bucket in self._buckets:
-                probes = self._probes if bucket == widest else self._probes.for_bucket(bucket)
-                if fault := probes.fault(partial(self._run, self._load(bucket)), [bucket]):
-                    return fault
-            return ""
+        def examine(function: Function, stream: Stream) -> Verdict:
+            [bucket] = function.buckets
+            takes_all = function.reach == self.functions[0].reach
+            return (probes if takes_all else probes.for_bucket(bucket)).examine(stream, [bucket])
 
-        return str(remember(self._verdict_path(), judge))
+        return examine
 
-    def _load(self, bucket: Bucket) -> Function:
-        return Function(self._request, self._folder / PACKAGE, bucket.name)
+    def megabytes(self, function: Function) -> float:
+        return loaded_megabytes(self.tokenizer_folder / PACKAGE)
 
-    def _run(self, function: Function, batch: Batch) -> Array:
-        layout = Layout(batch, self._manifest.length, all_markers=True)
-        [logits] = function.predict([{name: layout.inputs[name] for name in self._manifest.inputs}])
-        return layout.read(logits)
+    def has_placement(self, function: Function) -> bool:
+        """Core ML's plan covers only a package's default function."""
+        return function == self.functions[0]
+
+    def placement(self, function: Function, device: str) -> dict[str, int]:
+        return self._compiled().placement(device, function.name)
+
+    def _compiled(self) -> Compiled:
+        package = self.tokenizer_folder / PACKAGE
+        return Compiled(package, self.folder / "compiled", self.request.cache_dir)
+
+
+def of_folder(request: Request, folder: Path, manifest: Manifest) -> Built:
+    version = content_digest(files_in(folder / PACKAGE))
+    return _built(request, folder, manifest.precision, manifest.buckets, version, manifest)
+
+
+def of_checkpoint(request: Request, checkpoint: Checkpoint, precision: str) -> Built:
+    version = checkpoint.digest, checkpoint.length, code_digest("coreml"), ct.__version__
+    parent = workspace(
+        request.cache_dir / "coreml", (checkpoint.source, checkpoint.length), *version
+    )
+    buckets = buckets_for(checkpoint)
+    return _built(request, parent / precision, precision, buckets, version, checkpoint)
+
+
+def _built(
+    request: Request,
+    folder: Path,
+    precision: str,
+    buckets: Sequence[Bucket],
+    version: object,
+    model: Manifest | Checkpoint,
+) -> Built:
+    name = f"coreml {precision}"
+    return Built(
+        request,
+        "coreml",
+        name,
+        precision,
+        devices(request, _DEVICES[precision]),
+        [Function(bucket.name, (bucket,)) for bucket in buckets],
+        system_folder(request, name, version, code_digest("coreml")),
+        model.digest,
+        folder,
+        model.outputs,
+        checkpoint=model if isinstance(model, Checkpoint) else None,
+    )

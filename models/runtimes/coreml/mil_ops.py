@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from models.cache import files_in
-from models.graphs.ops import MASKED, Array, Graph
+from models.graphs.ops import MASKED, Array, Graph, Ops
 from models.rows import Bucket
 from models.runtimes.coreml.apple import ct
 
@@ -49,7 +49,7 @@ def save_package(graph: Graph, buckets: Sequence[Bucket], precision: str, path: 
         file.chmod(0o644)  # it writes one for its owner only, and nodes may run as another user
 
 
-class MilOps:
+class MilOps(Ops[Any]):
     hidden_part: int | None = None
 
     def __init__(self, dtype: Any) -> None:
@@ -140,9 +140,10 @@ class MilOps:
         near = self._shared(
             (id(table), length), lambda: table[None, :, middle - length : middle + length]
         )
-        flat = self.reshape(self.matmul(x, near, transpose_b=True), (0, 0, -1))  # [B, H, L * 2L]
+        # [B, H, 2L, L], and not one flat axis: the Neural Engine takes none past 16,384.
+        halves = self.reshape(self.matmul(x, near, transpose_b=True), (0, 0, -1, length))
         shifted = mb.slice_by_size(
-            x=flat, begin=[0, 0, length], size=[lanes, heads, length * (2 * length - 1)]
+            x=halves, begin=[0, 0, 1, 0], size=[lanes, heads, 2 * length - 1, length]
         )
         rows = self.reshape(shifted, (0, 0, length, -1))
         return mb.slice_by_size(x=rows, begin=[0, 0, 0, 0], size=[lanes, heads, length, length])

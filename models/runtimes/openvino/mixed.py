@@ -1,8 +1,4 @@
-"""bf16 in the products and in attention, with each layer's sums and norms kept in fp32.
-
-That takes away about a third of bf16's error. Here the graph gives each value's type, and OpenVINO
-is told to change none.
-"""
+"""Graphs in bf16 and fp32. They give each value's type, and OpenVINO is told to change none."""
 
 from typing import Any
 
@@ -15,6 +11,8 @@ _HALF = openvino.Type.bf16
 
 
 class MixedOps(OpenVinoOps):
+    """bf16 in products and attention. fp32 sums and norms take away a third of bf16's error."""
+
     def __init__(self, ids: Any, precision: str) -> None:
         super().__init__(ids, precision)
         self._halves: dict[str, Any] = {}  # by the name of the fp32 node
@@ -53,6 +51,17 @@ class MixedOps(OpenVinoOps):
             rounded = op.subtract(scaled, op.subtract(scaled, x))
             self._halves[x.name] = op.convert(rounded, _HALF)
         return self._halves[x.name]
+
+
+class FeedForwardOps(OpenVinoOps):
+    """bf16 only in the feed-forwards, which have two thirds of the products and little error."""
+
+    def __init__(self, ids: Any, precision: str) -> None:
+        super().__init__(ids, "fp32")
+        self._mixed = MixedOps(ids, precision)
+
+    def for_feed_forward(self) -> MixedOps:
+        return self._mixed
 
 
 def _full(x: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from models.graphs.ops import MASKED, Array
+from models.graphs.ops import MASKED, Array, Ops
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # it reports usage on import otherwise
 
@@ -15,6 +15,7 @@ import openvino.opset14 as op
 
 __all__ = ["OpenVinoOps", "ints", "op", "openvino", "scalar"]
 _END = 2**31 - 1
+_BLOCKS = 4  # divides the length of every lane but, perhaps, the longest
 
 
 def ints(*values: int) -> Any:
@@ -25,7 +26,7 @@ def scalar(value: float, dtype: Any = np.int64) -> Any:
     return op.constant(np.array(value, dtype))
 
 
-class OpenVinoOps:
+class OpenVinoOps(Ops[Any]):
     hidden_part: int | None = 1024  # 4% faster on DeBERTa-v3-large than one product 4,096 wide
 
     def __init__(self, ids: Any, precision: str) -> None:
@@ -108,16 +109,33 @@ class OpenVinoOps:
         return op.add(mask, op.select(far, scalar(MASKED, np.float32), scalar(0, np.float32)))
 
     def by_distance(self, x: Any, table: Array) -> Any:
-        return self._skew(self.matmul(x, self._near(table[None]), True), self._length)
+        """Each quarter of a lane meets only the 1.25 L distances in its reach, not all 2L.
 
-    def _near(self, table: Array) -> Any:
-        """The middle 2L distances, along axis 2."""
-        length, middle = self._length, ints(table.shape[2] // 2)
-        near = op.slice(self._table(table), middle - length, middle + length, ints(1), ints(2))
-        return op.convert(near, "f32")
+        The same quarter of every lane is in one product: small ones are mostly overhead.
+        """
+        heads, distances, depth = table.shape
+        blocks = 1 if distances // 2 % _BLOCKS else _BLOCKS
+        length, rows = self._length, self._length / ints(blocks)
+        split = op.reshape(x, op.concat([ints(0, heads * blocks), rows, ints(depth)], 0), True)
+        stacked = self.reshape(self.transpose(split, (1, 0, 2, 3)), (0, -1, depth))
+        products = self.matmul(stacked, self._windows(table, blocks))
+        by_lane = op.reshape(products, op.concat([ints(0, -1), rows, rows + length], 0), True)
+        skewed = self.transpose(self._skew(by_lane, rows), (1, 0, 2, 3))
+        return op.reshape(skewed, op.concat([ints(0, heads), length, length], 0), True)
+
+    def _windows(self, table: Array, blocks: int) -> Any:
+        """[H * blocks, D, L + L / blocks]: the distances that each block of a lane can have."""
+        heads, distances, depth = table.shape
+        middle, whole = ints(distances // 2), self._table(table.transpose(0, 2, 1))
+        near = op.slice(whole, middle - self._length, middle + self._length, ints(1), ints(2))
+        pieces = self.reshape(near, (heads, depth * 2 * blocks, -1))  # each as long as a block
+        numbers = np.arange(depth * 2 * blocks).reshape(depth, -1)
+        order = [numbers[:, first : first + blocks + 1] for first in reversed(range(blocks))]
+        gathered = op.gather(pieces, op.constant(np.ravel(order)), scalar(1))
+        return op.convert(self.reshape(gathered, (heads * blocks, depth, -1)), "f32")
 
     def _skew(self, products: Any, rows: Any) -> Any:
-        """[B, H, rows, rows + L] -> [B, H, rows, L], where row i starts at column rows - i.
+        """[H, B, rows, rows + L] -> [H, B, rows, L], where row i starts at column rows - i.
 
         Reading the rows as one number shorter shifts each by one: no gather is needed.
         """

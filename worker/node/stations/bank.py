@@ -1,12 +1,11 @@
 """The station of a prompt bank."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from models.sampler import Bank
+from bucketline.sampler import PromptSampler
+from models.sources import bank_path
 from tasks import KINDS
-from tasks.kind import BankKind
+from tasks.kind import BankKind, FindBank
 from worker.node.context import Context
 from worker.node.job import HEAVY_BYTES, Job
 from worker.node.outcomes import Outcome
@@ -14,17 +13,16 @@ from worker.node.stations.base import Station
 
 
 class BankStation(Station):
-    bank: Bank
+    bank: PromptSampler
     capacity = 512  # jobs
 
-    def __init__(
-        self, context: Context, name: str, source: str, find: Callable[[str | None], Bank]
-    ) -> None:
+    def __init__(self, context: Context, name: str, source: str, find: FindBank) -> None:
         super().__init__(context, "bank", name, source)
         self._find = find
 
     async def load(self) -> None:
-        self.bank = await self.context.loaders.run(Bank.load, self.source)
+        path, seed = bank_path(self.source), self.context.settings.seed
+        self.bank = await self.context.loaders.run(PromptSampler, path, seed)
 
     def answers_at_once(self, job: Job) -> bool:
         return job.size < HEAVY_BYTES
@@ -36,9 +34,11 @@ class BankStation(Station):
     async def answer(self, job: Job) -> Outcome:
         kind = KINDS[job.message.task]
         assert isinstance(kind, BankKind)
-        banks = {name: self._find(name) for name, _ in kind.banks(job.arguments)}
-        draw = partial(kind.answer, job.arguments, banks, self.context.settings.seed)
-        return Outcome("SUCCESS", await self.compute(job, draw))
+        if self.answers_at_once(job):
+            return Outcome("SUCCESS", kind.answer(job.arguments, self._find))
+        return Outcome(
+            "SUCCESS", await self.context.encoders.run(kind.answer, job.arguments, self._find)
+        )
 
     def report(self) -> dict[str, Any]:
         return super().report() | ({"digest": self.bank.digest} if self.ready else {})

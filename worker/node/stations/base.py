@@ -3,9 +3,8 @@
 import asyncio
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from enum import StrEnum
-from typing import Any, TypeVar
+from typing import Any
 
 import structlog
 
@@ -13,11 +12,10 @@ from bucketline.errors import ModelUnavailable
 from config.names import DEFAULT, MULTILINGUAL, TOY
 from models.sources import HubUnreachable
 from worker.node.context import Context
-from worker.node.job import HEAVY_BYTES, Job
+from worker.node.job import Job
 from worker.node.outcomes import Outcome
 from worker.queue.keys import Line
 
-T = TypeVar("T")
 _TRIES = 3
 _LONGEST_PAUSE = 10
 RETRY_SECONDS = 30  # after a failure, unless a job has no other node to turn to
@@ -30,6 +28,10 @@ class Load(StrEnum):
     READY = "ready"
     FAILED = "failed"
     RETRYING = "retrying"  # to the fleet, it has still failed
+
+    @property
+    def reported(self) -> "Load":
+        return Load.FAILED if self is Load.RETRYING else self
 
 
 class Station(ABC):
@@ -83,7 +85,8 @@ class Station(ABC):
 
     def weigh(self, job: Job, weight: float) -> None:
         """A huge job counts as a modest one, or nothing would be let in beside it."""
-        weight = min(weight, self.capacity / 4)
+        if weight > self.capacity / 4:
+            weight = self.capacity / 4
         change = weight - self._weights.get(job, 0)
         self._weights[job] = weight
         self._held[job.line] = self._held.get(job.line, 0) + change
@@ -122,7 +125,7 @@ class Station(ABC):
         self.preloaded = False
 
     def report(self) -> dict[str, Any]:
-        state = Load.FAILED if self.state is Load.RETRYING else self.state
+        state = self.state.reported
         known = {"family": self.family, "name": self.name, "source": self.source, "state": state}
         return known | ({"reason": self.reason} if self.reason else {})
 
@@ -143,10 +146,6 @@ class Station(ABC):
         self.state = state
         self.context.on_news()
         self.context.on_room()
-
-    async def compute(self, job: Job, work: Callable[[], T]) -> T:
-        """Do a job's Python work, on a thread if it is large."""
-        return work() if job.size < HEAVY_BYTES else await self.context.encoders.run(work)
 
     async def _load_with_retries(self) -> None:
         named, started = log.bind(family=self.family, model=self.name), self.context.now()

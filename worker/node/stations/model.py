@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,16 +15,16 @@ from config.names import DEFAULT, ModelFamily
 from config.settings import Model
 from models.batcher import Batcher, Entry
 from models.cache import key
-from models.protocol import Answer
+from models.protocol import Answer, Preparing, Progress
 from models.rows import Batch
-from models.runtimes.base import Loaded, Request
+from models.runtimes.base import Loaded, Planned, Request
 from models.stamps import stamp
 from tasks import KINDS
 from tasks.kind import ModelKind, Plan
 from worker.node import metrics
 from worker.node.context import Context
 from worker.node.cores import Cores
-from worker.node.job import Job, NotHere
+from worker.node.job import HEAVY_BYTES, Job, NotHere
 from worker.node.outcomes import Outcome
 from worker.node.process import ModelFault, Process
 from worker.node.stations.base import Load, Station
@@ -55,6 +56,11 @@ class Run:
 Sent = tuple[Batch, list[Entry[Run]]]
 
 
+def _ms(seconds: float) -> float:
+    """To the microsecond. `round` with digits goes through text, and is far slower."""
+    return round(seconds * 1e6) / 1000
+
+
 class ModelStation(Station):
     """Its room is in tokens."""
 
@@ -83,21 +89,24 @@ class ModelStation(Station):
             if isinstance(kind, ModelKind) and kind.family == family
         }
         self._process: Process | None = None
+        self._setbacks: list[tuple[str, str]] = []
+        self._passed_over: Sequence[str] = ()
+        self._kept: list[Planned] = []
+        self.step: str | None = None  # the last slow one of its loading
         self._runs: dict[Run, None] = {}
         self._has_stale_rows = False
         self._batches = 0
         self._last_turns: dict[object, float] = {}  # when each line last had a batch
         self._tokens_a_byte = 0.25  # of a message's body
         self._isolated: dict[Job, int] = {}  # in flight at a fault; how often each was alone then
-        self._isolation = asyncio.Lock()
+        self._isolation, self._loop = asyncio.Lock(), asyncio.get_running_loop()
         cores.models.append(self)
 
     async def load(self) -> None:
-        settings = self.context.settings
         self._stamp = await self._read_stamp()
-        timeouts = settings.batch_timeout_seconds, settings.load_timeout_seconds
+        request = self._request(setbacks=tuple(self._setbacks))
         process = self._process = self.context.start_process(
-            self._request(warm=self.preloaded), timeouts, self._on_answer, self._on_fault
+            request, self._on_answer, self._on_fault, self._on_news
         )
         try:
             loaded = await process.loaded
@@ -107,12 +116,48 @@ class ModelStation(Station):
                 )
                 for task, kind in self._kinds.items()
             }
-        except BaseException:
+        except BaseException as error:
+            self._note_setback(error)
+            self._process = None
             process.kill()
             raise
         if self._process is None:
             raise ModelFault("its process ended")
-        self._loaded, self._batcher = loaded, Batcher(loaded.buckets)
+        self._batcher = Batcher(loaded.functions[0].seconds)
+        self._follow(loaded)
+
+    def _follow(self, loaded: Loaded) -> None:
+        for reason in loaded.passed_over:
+            if reason not in self._passed_over:
+                log.info("model.passed_over", family=self.family, model=self.name, reason=reason)
+        self._loaded, self._passed_over = loaded, loaded.passed_over
+        self.context.budget.ask(self, loaded.functions)
+
+    def keep(self, functions: frozenset[str]) -> None:
+        """Use only these from now on."""
+        assert self._process
+        self._kept = [each for each in self._loaded.functions if each.name in functions]
+        self._batcher.use({bucket: s for each in self._kept for bucket, s in each.seconds.items()})
+        self._process.keep(functions)
+
+    def _on_news(self, news: Loaded | Progress | Preparing) -> None:
+        match news:
+            case Progress(step):
+                self.step = step
+                log.info("model.progress", family=self.family, model=self.name, step=step)
+            case Preparing(what, done=True):
+                self._setbacks = [each for each in self._setbacks if each[0] != what]
+            case Loaded():
+                self._follow(news)
+                self.context.on_news()
+
+    def _note_setback(self, error: BaseException) -> None:
+        if isinstance(error, ModelFault) and error.loading:
+            self._setbacks.append((error.loading, str(error)))
+
+    def fail(self, reason: str) -> None:
+        self._setbacks = []  # so that a later try starts from the top of the ladder
+        super().fail(reason)
 
     def room(self, line: Line) -> int:
         return 0 if self._isolated else super().room(line)
@@ -150,19 +195,24 @@ class ModelStation(Station):
 
     async def _run(self, job: Job) -> Outcome:
         process = self._require_process(job)
-        plan, seconds = await self.compute(job, partial(self._encode, job))
-        if self._require_process(job) is not process:
-            raise NotHere
-        rows, done = len(plan.rows), asyncio.get_running_loop().create_future()
-        run = Run(job, plan, done, [None] * rows, rows, seconds)
+        if job.size < HEAVY_BYTES:
+            plan, seconds = self._encode(job)
+        else:
+            plan, seconds = await self.context.encoders.run(self._encode, job)
+            if self._require_process(job) is not process:
+                raise NotHere
+        rows = len(plan.rows)
+        run = Run(job, plan, self._loop.create_future(), [None] * rows, rows, seconds)
         if rows:
             self._enqueue(run)
             try:
-                await done
+                await run.done
             finally:
                 del self._runs[run]
                 self._has_stale_rows |= run.missing > 0
-        return Outcome("SUCCESS", plan.decode(run.logits) | {"meta": self._meta(run)})
+        result = plan.decode(run.logits)
+        result["meta"] = self._meta(run)
+        return Outcome("SUCCESS", result)
 
     def _require_process(self, job: Job) -> Process | None:
         if not self.ready or (self._isolated and job not in self._isolated):
@@ -198,9 +248,10 @@ class ModelStation(Station):
             "tokens": run.tokens,
             "rows": len(run.logits),
             "truncated": run.plan.truncated,
-            "wait_ms": round(waited * 1000, 3),
-            "encode_ms": round(run.encode_seconds * 1000, 3),
-            "model_ms": round(run.model_seconds * 1000, 3),
+            "queue_ms": None if job.queued is None else _ms(job.queued),
+            "wait_ms": _ms(waited),
+            "encode_ms": _ms(run.encode_seconds),
+            "model_ms": _ms(run.model_seconds),
         }
 
     def tick(self) -> None:
@@ -251,11 +302,11 @@ class ModelStation(Station):
         options = self._model, settings.precision, settings.chose_reranker
         report = super().report() | {"stamp": key(self._stamp, options)}
         if not self.ready:
-            return report
-        known = {
-            name: getattr(self._loaded, name) for name in ("runtime", "precision", "digest", "note")
-        }
-        return report | known | {"fill": self._pace.fill}
+            return report | ({"step": self.step} if self.state is Load.LOADING else {})
+        names = "runtime", "precision", "digest", "passed_over"
+        known = {name: getattr(self._loaded, name) for name in names}
+        devices = {each.name: each.device for each in self._kept if each.device}
+        return report | known | {"devices": devices, "fill": self._pace.fill}
 
     @property
     def in_flight(self) -> int:
@@ -277,26 +328,31 @@ class ModelStation(Station):
         now, line = self.context.now(), self._batcher.next_line()
         self._last_turns[line] = now
         share = self._pace.share(line, self._batcher.tokens_of(line), now)
-        batch, entries = sent = self._batcher.take(share)
-        self._pace.start(batch, sum([entry.length for entry in entries]), now)
+        waiting = self._batcher.tokens
+        batch, entries = self._batcher.take(share)
+        if not self._batcher.tokens and not self._cores.is_busy():
+            batch = batch._replace(alone=True)
+        self._pace.start(batch, waiting - self._batcher.tokens, now)
         for entry in entries:
-            entry.owner.first_sent = entry.owner.first_sent or now
-        self._process.send(batch, sent)
+            if not entry.owner.first_sent:
+                entry.owner.first_sent = now
+        self._process.send(batch, (batch, entries))
 
     def _on_answer(self, sent: Sent, answer: Answer) -> None:
         batch, entries = sent
-        self._pace.record(batch, answer.seconds)
+        tokens = self._pace.record(batch, answer.seconds)
         self.capacity = self._pace.most_held
         self._batches += 1
         self._cores.dispatch()  # now, so that the model works while this batch is decoded
-        length, tokens = batch.bucket.length, sum([entry.length for entry in entries])
+        length, logits, outputs = batch.bucket.length, answer.logits, self._loaded.outputs
         metrics.count_batch(self._labels, length, len(entries), tokens, batch.slots, answer.seconds)
-        start = 0
+        end, seconds_a_token = 0, answer.seconds / tokens
         for entry in entries:
-            run, end = entry.owner, start + len(entry.row.markers) * self._loaded.outputs
-            run.logits[entry.index], start = answer.logits[start:end], end
-            run.model_seconds += answer.seconds * entry.length / tokens
-            run.bucket = max(run.bucket, length)
+            run = entry.owner
+            run.logits[entry.index] = logits[end : (end := end + entry.markers * outputs)]
+            run.model_seconds += entry.length * seconds_a_token
+            if length > run.bucket:
+                run.bucket = length
             run.missing -= 1
             if not run.missing and not run.done.done():
                 run.done.set_result(None)
@@ -304,6 +360,8 @@ class ModelStation(Station):
     def _on_fault(self, error: Exception, in_flight: list[Sent]) -> None:
         """The jobs in flight stay, to run alone in a new process. The others go back."""
         self._process = None
+        self._note_setback(error)
+        self.context.budget.ask(self, ())
         if not self.ready:  # `load` is about to notice
             return
         self._pace.abandon()

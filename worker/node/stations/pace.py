@@ -69,7 +69,8 @@ class Pace:
     def abandon(self) -> None:
         self._under_way.clear()
 
-    def record(self, batch: Batch, seconds: float) -> None:
+    def record(self, batch: Batch, seconds: float) -> int:
+        """Returns the batch's tokens."""
         _, tokens = self._under_way.pop(id(batch))
         self._tokens = self._tokens * _MEMORY + tokens
         self._slots = self._slots * _MEMORY + batch.slots
@@ -78,6 +79,7 @@ class Pace:
         held = self._streams * self._rate * HELD_SECONDS
         self.most_held = int(min(max(held, _FEWEST_HELD), _MOST_HELD))
         self.is_quick = 1024 / self._rate < _QUICK_SECONDS
+        return tokens
 
     @property
     def fill(self) -> float | None:

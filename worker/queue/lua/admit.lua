@@ -1,5 +1,6 @@
--- Decide which claimed jobs start now. ARGV: node, when a waiting copy is looked at again, and as
--- JSON each job's tag, its id, and when it is due or ''.
+-- Decide which claimed jobs start now. ARGV: node, when a waiting copy is looked at again, the
+-- results' time to live, and as JSON each job's tag, its id, when it is due or '', and the state to
+-- store if it starts or ''.
 -- Returns a position and a verdict for each that does not start: SUCCESS or REVOKED if that is
 -- stored under its id, or SCHEDULED if it is not due, or another copy of it is being computed.
 
@@ -14,14 +15,13 @@ local function is_busy(id, mine)
   return false
 end
 
-local function judge(tag, id, due)
-  local stored = redis.call('MGET', RESULT .. id)[1]
-  local ended = status(stored)
-  -- A revocation is of the id. An expiry is of one message, and says nothing of its copies.
-  if ended == 'SUCCESS' or (ended == 'REVOKED' and not string.find(stored, '"expired"', 1, true)) then
-    return ended
+local function judge(tag, id, due, started)
+  local state, stored = status(id)
+  if state == 'SUCCESS' or is_revocation(state, stored) then return state end
+  if due == '' and not is_busy(id, node .. ' ' .. tag) then
+    if started ~= '' then store(id, started, ARGV[3]) end
+    return nil
   end
-  if due == '' and not is_busy(id, node .. ' ' .. tag) then return nil end
   local message = redis.call('HGET', held, tag)
   if message then
     schedule(list_of(tag), id, message, due == '' and ARGV[2] or due, node .. string.match(tag, '^%S+'))
@@ -30,8 +30,8 @@ local function judge(tag, id, due)
   return 'SCHEDULED'
 end
 
-for i, job in ipairs(cjson.decode(ARGV[3])) do
-  local verdict = judge(job[1], job[2], job[3])
+for i, job in ipairs(cjson.decode(ARGV[4])) do
+  local verdict = judge(job[1], job[2], job[3], job[4])
   if verdict then verdicts[#verdicts + 1] = {i - 1, verdict} end
 end
 return verdicts

@@ -1,4 +1,5 @@
--- Stands before every script. The key layout, format 1:
+-- Stands before every script, after `bucketline/scripts.py`'s shared part. The key layout, format 1,
+-- with any prefixes left out:
 --
 --   bucketline:format             string  1
 --   bucketline:leases             zset    node -> when its lease ends, in ms of Redis's clock
@@ -18,15 +19,16 @@
 --   bucketline:dead:why           hash    letter -> its list, job id and error, as JSON
 --   celery-task-meta-<job id>     string  Celery's result
 
-local LEASES, NODES, DEPARTED = 'bucketline:leases', 'bucketline:nodes', 'bucketline:departed'
-local HELD, TRIAL, HISTORY = 'bucketline:held:', 'bucketline:trial:', 'bucketline:history'
-local RUNNING, CURSORS = 'bucketline:running', 'bucketline:cursors:'
-local SCHEDULE, SCHEDULE_OF = 'bucketline:schedule', 'bucketline:schedule:of:'
-local SCHEDULED, SCHEDULED_IDS = 'bucketline:schedule:messages', 'bucketline:schedule:ids'
-local DEAD, DEAD_WHY, RESULT = 'bucketline:dead', 'bucketline:dead:why', 'celery-task-meta-'
+local LEASES, NODES, DEPARTED = OWN .. 'leases', OWN .. 'nodes', OWN .. 'departed'
+local HELD, TRIAL, HISTORY = OWN .. 'held:', OWN .. 'trial:', OWN .. 'history'
+local RUNNING, CURSORS = OWN .. 'running', OWN .. 'cursors:'
+local SCHEDULE, SCHEDULE_OF = OWN .. 'schedule', OWN .. 'schedule:of:'
+local SCHEDULED, SCHEDULED_IDS = OWN .. 'schedule:messages', OWN .. 'schedule:ids'
+local DEAD, DEAD_WHY = OWN .. 'dead', OWN .. 'dead:why'
 
-local function failed(reply)
-  return type(reply) == 'table' and reply.err ~= nil
+-- A revocation is of the id. An expiry is of one message, and says nothing of its copies.
+local function is_revocation(state, stored)
+  return state == 'REVOKED' and string.match(stored, '"exc_message": ?%["(%a*)') ~= 'expired'
 end
 
 local function now()

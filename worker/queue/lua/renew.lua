@@ -1,17 +1,18 @@
 -- Renew this node's lease, and hand back the jobs of nodes whose lease has ended.
--- ARGV: node, lease ms, its report, its trial or '', 1 to look for ended leases, then its lists.
+-- ARGV: node, lease ms, its report, its trial or '', 1 to look for ended leases, and then the
+-- queue and the key of each of its lists.
 -- Returns 1 if Redis had no report of it, how many jobs were handed back, the tags that it holds,
 -- and each list's length.
 
 local node, trial, returned, lengths = ARGV[1], ARGV[4], 0, {}
 extend(node, ARGV[2])
-redis.call('SETNX', 'bucketline:format', 1)
+redis.call('SETNX', OWN .. 'format', 1)
 local is_new = redis.call('HSET', NODES, node, ARGV[3])
 if trial == '' then redis.call('DEL', TRIAL .. node) else redis.call('SET', TRIAL .. node, trial) end
-for i = 6, #ARGV do
-  if not string.find(ARGV[i], '\006\022', 1, true) then redis.call('SADD', 'bucketline:queues', ARGV[i]) end
-  local length = redis.pcall('LLEN', ARGV[i])
-  lengths[i - 5] = failed(length) and 0 or length
+for i = 6, #ARGV, 2 do
+  redis.call('SADD', OWN .. 'queues', ARGV[i])
+  local length = redis.pcall('LLEN', ARGV[i + 1])
+  lengths[#lengths + 1] = failed(length) and 0 or length
 end
 
 local ended = ARGV[5] == '1' and redis.call('ZRANGEBYSCORE', LEASES, 0, whole(now()))

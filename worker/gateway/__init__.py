@@ -1,0 +1,1 @@
+"""The HTTP gateway: each request becomes jobs on the queue. It keeps nothing between requests."""
