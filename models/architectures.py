@@ -23,6 +23,7 @@ class Architecture(NamedTuple):
     head: Callable[[Weights, Config], Head]
     # Attention scores for one head in one call. They are most of a call's memory.
     most_scores: int = 4 * 512**2
+    score_terms: int = 1  # how many products make up an attention score
 
 
 def _sequence(
@@ -37,6 +38,14 @@ _ROBERTA = Architecture(
     "roberta",
     _sequence("classifier.dense", "tanh", "classifier.out_proj"),
 )
+_DEBERTA = Architecture(
+    deberta.settings,
+    deberta.Deberta,
+    "deberta",
+    _sequence("pooler.dense", "pooler_hidden_act"),
+    most_scores=512**2,
+    score_terms=deberta.SCORE_TERMS,
+)
 ARCHITECTURES: dict[tuple[str, HeadName], Architecture] = {
     ("bert", "sequence"): Architecture(
         bert.settings, bert.Bert, "bert", _sequence("bert.pooler.dense", "tanh")
@@ -49,16 +58,8 @@ ARCHITECTURES: dict[tuple[str, HeadName], Architecture] = {
         "distilbert",
         _sequence("pre_classifier", "relu"),
     ),
-    ("deberta-v2", "sequence"): Architecture(
-        deberta.settings,
-        deberta.Deberta,
-        "deberta",
-        _sequence("pooler.dense", "pooler_hidden_act"),
-        most_scores=512**2,
-    ),
-    ("deberta-v2", "gliner2"): Architecture(
-        deberta.settings, deberta.Deberta, "encoder", Gliner2Head, most_scores=512**2
-    ),
+    ("deberta-v2", "sequence"): _DEBERTA,
+    ("deberta-v2", "gliner2"): _DEBERTA._replace(prefix="encoder", head=Gliner2Head),
     ("modernbert", "sequence"): Architecture(
         modernbert.settings,
         modernbert.ModernBert,

@@ -23,10 +23,11 @@ from models.runtimes.base import Function
 from models.runtimes.judge import Timing, describe
 from models.runtimes.ladder import Choice, climb
 from models.runtimes.serving import Serving
+from models.runtimes.timing import measure
 from models.sources import HubUnreachable
 
 _WARM_UP_SECONDS = 0.4
-_IDLE_SECONDS = 0.5  # with no batch for so long, a function is loaded before it is needed
+_IDLE_SECONDS = 0.5  # with no batch for so long, a function is timed, or loaded ahead of need
 _LONGEST_PAUSE = 1  # for the tuner's timings
 
 
@@ -45,11 +46,12 @@ class Host:
         self._serving.keep({first.name})
         self._load(self._serving.wanted())
         with ThreadPoolExecutor(len(self._streams)) as threads:
-            list(threads.map(partial(self._warm_up, first.seconds), range(len(self._streams))))
+            list(threads.map(partial(self._warm_up, first.costs), range(len(self._streams))))
         self._news.send(loaded)
         others = (partial(self._serve, number) for number in range(1, len(self._streams)))
         for work in (self._tune, *others):
             threading.Thread(target=self.end_after, args=(work,)).start()
+        self._time_when_idle()
         self._serve(0)
 
     def end_after(self, work: Callable[[], None]) -> None:
@@ -80,23 +82,45 @@ class Host:
             if time.monotonic() > ends:
                 return
 
+    def _time_when_idle(self) -> None:
+        """Here, since a judge would need a second copy of the model. Batches go first."""
+        record, connection = self._choice.record, self._streams[0]
+
+        def serve_until_idle() -> None:
+            while connection.poll(_IDLE_SECONDS):
+                self._answer_next(0)
+
+        def make_way() -> None:
+            if connection.poll():
+                serve_until_idle()
+
+        for function, device in record.untimed():
+            self._answer_next(0)  # the worker takes no news until it has said what to keep
+            serve_until_idle()
+            seconds = measure(self._serving.first_stream(function), function.buckets, make_way)
+            record.note_seconds(function, device, seconds)
+            self._news.send(self._choice.loaded())
+
     def _serve(self, stream: int) -> None:
-        connection, serving = self._streams[stream], self._serving
         while True:
-            while serving.wanted() and not connection.poll(_IDLE_SECONDS):
-                self._load(serving.wanted())
-            batch: Batch | Keep = connection.recv()
-            if isinstance(batch, Keep):
-                serving.keep(batch.functions)
-                self._to_tune.put(batch.functions)
-                continue
-            self._load(serving.wanted(batch.bucket))
-            if not self._may_run.is_set() and not self._may_run.wait(_LONGEST_PAUSE):
-                self._may_run.set()
-            started = time.perf_counter()
-            logits = serving.run(stream, batch).tolist()
-            seconds = time.perf_counter() - started
-            connection.send(Answer(logits, math.isfinite(sum(logits)), seconds))
+            while self._serving.wanted() and not self._streams[stream].poll(_IDLE_SECONDS):
+                self._load(self._serving.wanted())
+            self._answer_next(stream)
+
+    def _answer_next(self, stream: int) -> None:
+        connection, serving = self._streams[stream], self._serving
+        batch: Batch | Keep = connection.recv()
+        if isinstance(batch, Keep):
+            serving.keep(batch.functions)
+            self._to_tune.put(batch.functions)
+            return
+        self._load(serving.wanted(batch.bucket))
+        if not self._may_run.is_set() and not self._may_run.wait(_LONGEST_PAUSE):
+            self._may_run.set()
+        started = time.perf_counter()
+        logits = serving.run(stream, batch).tolist()
+        seconds = time.perf_counter() - started
+        connection.send(Answer(logits, math.isfinite(sum(logits)), seconds))
 
     def _tune(self) -> None:
         while True:

@@ -11,6 +11,7 @@ from models.graphs.ops import Array, Ops, T
 from models.graphs.weights import Linear, Weights
 from models.rules import Config, Rules, require
 
+SCORE_TERMS = 3
 _NAMES = LayerNames(
     query="attention.self.query_proj",
     key="attention.self.key_proj",
@@ -52,7 +53,7 @@ class DisentangledLayer(Layer):
     """
 
     def __init__(self, weights: Weights, config: Config, by_distance: Array) -> None:
-        super().__init__(weights, config, _NAMES, terms=3)
+        super().__init__(weights, config, _NAMES, terms=SCORE_TERMS)
         key, query = self.key, self.query
         if not config.get("share_att_key", False):
             key = weights.linear("attention.self.pos_key_proj")

@@ -1,8 +1,8 @@
 """What every runtime offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -98,7 +98,7 @@ class Verdict(NamedTuple):
     fault: str | None = None  # why it cannot serve
     stray: str | None = None  # how its answers are too far from fp32, which `half` allows
     error: float | None = None  # the largest score error seen
-    seconds: Sequence[float] = ()  # for a full call of each of its buckets
+    seconds: Sequence[float] = ()  # for a full call of each of its buckets, once timed
 
 
 Examiner = Callable[[Function, Stream], Verdict]  # judges a loaded function by its answers
@@ -121,6 +121,8 @@ class Build(ABC):
     digest: str
     tokenizer_folder: Path
     outputs: int = 1  # logits for each marker
+    # Its buckets' relative costs. With these it serves untimed; without, the judge times it.
+    estimates: Mapping[Bucket, float] = field(default_factory=dict)
 
     @abstractmethod
     def make(self) -> None:
@@ -162,7 +164,7 @@ class Planned(NamedTuple):
     name: str
     megabytes: float
     device: str | None  # None until it has passed on one
-    seconds: dict[Bucket, float]  # for a full call of each of its buckets there
+    costs: dict[Bucket, float]  # of a full call of each of its buckets there
 
 
 @dataclass(frozen=True)
@@ -180,4 +182,4 @@ class Loaded:
 
     @property
     def buckets(self) -> list[Bucket]:
-        return sorted(bucket for function in self.functions for bucket in function.seconds)
+        return sorted(bucket for function in self.functions for bucket in function.costs)

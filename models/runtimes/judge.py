@@ -103,7 +103,7 @@ def _try(build: Build, device: str, function: Function, examine: Examiner, tell:
         return _failure(function, "does not load", error)
     try:
         verdict = examine(function, stream)
-        if not verdict.fault:
+        if not verdict.fault and not build.estimates:
             tell(Timing(begins=True))
             verdict = verdict._replace(seconds=measure(stream, function.buckets))
     except Exception as error:

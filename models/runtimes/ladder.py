@@ -34,11 +34,11 @@ class Choice:
         )
 
     def _planned(self, function: Function) -> Planned:
-        device, seconds = self.record.device(function), {}
-        if device:
-            verdict = self.record.verdicts[function, device]
-            seconds = dict(zip(function.buckets, verdict.seconds, strict=True))
-        return Planned(function.name, self.record.build.megabytes(function), device, seconds)
+        build, device = self.record.build, self.record.device(function)
+        costs = dict(build.estimates)
+        if device and (seconds := self.record.verdicts[function, device].seconds):
+            costs = dict(zip(function.buckets, seconds, strict=True))
+        return Planned(function.name, build.megabytes(function), device, costs)
 
     def tune(self, names: Collection[str]) -> Iterator[Ruling | Timing]:
         """Try these functions on every device. One model on a machine tunes at a time."""

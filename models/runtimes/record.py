@@ -81,6 +81,15 @@ class Record:
                         self._note(each, device)
                     yield each
 
+    def untimed(self) -> list[tuple[Function, str]]:
+        """The functions that serve by their build's estimates, each with its device."""
+        placed = ((each, device) for each in self.build.functions if (device := self.device(each)))
+        return [place for place in placed if not self.verdicts[place].seconds]
+
+    def note_seconds(self, function: Function, device: str, seconds: Sequence[float]) -> None:
+        verdict = self.verdicts[function, device]._replace(seconds=seconds)
+        self._note(Ruling(function, verdict), device)
+
     def passed_over(self) -> Iterator[str]:
         """A line for each reason on each device."""
         names = defaultdict(list)

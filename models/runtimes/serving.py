@@ -41,5 +41,8 @@ class Serving:
         self._loaded[function.name] = device, streams
         del self._wanted[function.name]
 
+    def first_stream(self, function: Function) -> Stream:
+        return self._loaded[function.name][1][0]
+
     def run(self, stream: int, batch: Batch) -> Any:
         return self._loaded[self._function_of[batch.bucket].name][1][stream](batch)

@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 from benchmarks.rig import until
+from models.cache import recall
+from models.runtimes.base import Verdict
 from models.sources import TOY_BANK, TOY_CLASSIFIER
-from tests.conftest import bucketline, stock_celery
+from tests.conftest import bucketline, hooked, stock_celery
 from tests.support.jobs import classify, draw, failure, filler, rerank
 from tests.support.messages import envelope
 
@@ -100,3 +102,22 @@ def test_a_running_job_can_be_revoked_or_run_out_of_time(redis, start, faults):
     faults.open()
     assert redis.run([rerank()])[0]["status"] == "SUCCESS"
     assert redis.state(revoked.id)["status"] == "REVOKED"
+
+
+def test_no_answer_waits_for_timings_and_an_idle_node_stores_them(start, redis, tmp_path):
+    def stored_seconds():
+        [path] = (tmp_path / "cache").rglob("verdict-*.json")
+        return Verdict(*recall(path)[0]).seconds
+
+    begun = tmp_path / "begun"
+    node = start(env=hooked(endless_timing=str(begun)), cache_dir=tmp_path / "cache")
+    for _ in range(2):  # before the timing, and in the middle of it
+        assert redis.states(redis.push([classify()]))[0]["status"] == "SUCCESS"
+        begun.unlink(missing_ok=True)
+        until(begun.exists)
+    node.kill()
+    assert not stored_seconds()
+    later = start(cache_dir=tmp_path / "cache", preload="classifier")
+    assert min(until(stored_seconds)) > 0
+    assert redis.run([classify()])[0]["status"] == "SUCCESS"
+    assert not later.events("model.fault") and not later.events("model.progress")

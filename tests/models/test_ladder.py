@@ -76,7 +76,7 @@ def test_it_serves_after_one_verdict_and_then_takes_the_fastest_sound_unit_for_e
         "L64_B1": "CPU_AND_NE",
         "L128_B2": "CPU_AND_GPU",
     }
-    [seconds] = local.loaded.functions[1].seconds.values()
+    [seconds] = local.loaded.functions[1].costs.values()
     assert seconds == pytest.approx(1e-3 + 3e-7 * 64**2)
     assert all(" on ALL " in line and " moves " in line for line in local.loaded.passed_over)
 

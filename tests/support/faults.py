@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 
 
 def break_model(crash, hang, nan, gate, folder):
@@ -39,6 +41,16 @@ def break_model(crash, hang, nan, gate, folder):
         return climb(request)
 
     ladder.climb, Serving.run = climb_when_let, faulty(Serving.run)
+
+
+def time_for_ever(begun):
+    from models.runtimes import timing
+
+    def clock():
+        Path(begun).touch()
+        return 0
+
+    timing.time, timing._MOST_ROUNDS = SimpleNamespace(perf_counter=clock), sys.maxsize
 
 
 def break_worker(episode):

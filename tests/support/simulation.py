@@ -46,8 +46,8 @@ class Inline(Threads):
 def toy():
     loaded = Local("toy", "classifier", Settings().cache_dir).loaded
     [function] = loaded.functions
-    costs = {bucket: usual_cost(bucket) for bucket in function.seconds}
-    return replace(loaded, functions=[function._replace(seconds=costs)])
+    costs = {bucket: usual_cost(bucket) for bucket in function.costs}
+    return replace(loaded, functions=[function._replace(costs=costs)])
 
 
 class Process:

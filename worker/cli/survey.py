@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,8 @@ class Survey:
                     build.discard()
 
     def _record(self, build: Build, afresh: bool = True) -> Record:
-        record = self._records[build.name] = Record(build, afresh, self._judge)
+        timed = replace(build, estimates={})
+        record = self._records[build.name] = Record(timed, afresh, self._judge)
         return record
 
     def _judge(

@@ -26,7 +26,7 @@ from models.runtimes.base import (
     code_digest,
 )
 from models.runtimes.openvino import compiling
-from models.runtimes.openvino.buckets import buckets_for
+from models.runtimes.openvino.buckets import buckets_for, estimate
 from models.runtimes.openvino.fp32 import Fp32Ops
 from models.runtimes.openvino.int8 import Int8Ops
 from models.runtimes.openvino.mixed import FeedForwardOps, MixedOps
@@ -78,21 +78,19 @@ def builds(request: Request, checkpoint: Checkpoint) -> Iterator[Build | PassedO
     allowed = {"fp32": fp32, "half": halves or fp32, "auto": auto}
     for variants in allowed[request.precision]:
         precisions = [VARIANTS[variant].precision for variant in variants]
+        buckets = buckets_for(checkpoint, VARIANTS[variants[0]].is_mostly_fp32)
         yield OpenVinoBuild(
             request,
             "openvino",
             f"openvino {'+'.join(variants)}",
             "+".join(precisions),
             ["CPU"],
-            [
-                Function(
-                    "all buckets", buckets_for(checkpoint, VARIANTS[variants[0]].is_mostly_fp32)
-                )
-            ],
+            [Function("all buckets", buckets)],
             folder,
             checkpoint.digest,
             checkpoint.folder,
             checkpoint.outputs,
+            estimate(checkpoint, buckets),
             checkpoint=checkpoint,
             variants=variants,
         )

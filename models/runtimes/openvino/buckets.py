@@ -1,5 +1,7 @@
 """The shapes in which a dynamic model is called."""
 
+from collections.abc import Sequence
+
 from models.checkpoint import Checkpoint
 from models.rows import Bucket
 
@@ -33,3 +35,11 @@ def buckets_for(checkpoint: Checkpoint, is_fp32: bool) -> tuple[Bucket, ...]:
     between = (size for size in (256, 512, 1024, 2048, 4096) if size < tokens)
     shapes |= {(length, size // length) for size in between for length in lengths & {64, 128, 256}}
     return tuple(Bucket(length, lanes, markers=length) for length, lanes in sorted(shapes))
+
+
+def estimate(checkpoint: Checkpoint, buckets: Sequence[Bucket]) -> dict[Bucket, float]:
+    """What a full call of each costs, in slots, by the curve that timings of real models follow."""
+    width = checkpoint.backbone_config["hidden_size"]
+    call = 32 + (2048 / width) ** 2
+    doubling = 3 * width / checkpoint.architecture.score_terms  # attention equals the rest here
+    return {bucket: call + bucket.slots * (1 + bucket.length / doubling) for bucket in buckets}

@@ -25,6 +25,10 @@ if is_model_process:
     from models import host
 
     host._WARM_UP_SECONDS = 0
+if "endless_timing" in hooks and "celery" not in sys.orig_argv:
+    from tests.support import faults
+
+    faults.time_for_ever(hooks["endless_timing"])
 if "watcher" in hooks and not is_model_process:
     from tests.support import faults
 

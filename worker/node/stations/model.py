@@ -123,7 +123,7 @@ class ModelStation(Station):
             raise
         if self._process is None:
             raise ModelFault("its process ended")
-        self._batcher = Batcher(loaded.functions[0].seconds)
+        self._batcher = Batcher(loaded.functions[0].costs)
         self._follow(loaded)
 
     def _follow(self, loaded: Loaded) -> None:
@@ -137,7 +137,7 @@ class ModelStation(Station):
         """Use only these from now on."""
         assert self._process
         self._kept = [each for each in self._loaded.functions if each.name in functions]
-        self._batcher.use({bucket: s for each in self._kept for bucket, s in each.seconds.items()})
+        self._batcher.use({bucket: c for each in self._kept for bucket, c in each.costs.items()})
         self._process.keep(functions)
 
     def _on_news(self, news: Loaded | Progress | Preparing) -> None:
