@@ -19,12 +19,15 @@ from worker.node.job import Job
 from worker.node.outcomes import Outcome
 from worker.node.threads import Threads
 from worker.queue.keys import Line
+from worker.queue.offers import Route
 from worker.queue.outages import REFUSAL_PAUSE, cause_of
 from worker.queue.store import FOR_CELERY, Settlement, Store
 
 MOST_UNSETTLED = 2048  # past this, the node claims no more
 _MOST_AT_ONCE = 512
-_LINGER = 0.01
+# Results wait for this share of the time that jobs lately spent on the node, so callers that send
+# a job for each result still keep it busy.
+_LINGER_SHARE, _LONGEST_LINGER = 1 / 8, 0.05
 _STORING = "storing results"
 log = structlog.get_logger()
 
@@ -47,7 +50,7 @@ class Outbox:
         self._going_back: list[Job] = []
         self._parts: dict[Job, Outcome] = {}  # of chords, which Redis may leave to Celery
         self._wake = asyncio.Event()
-        self._lingering_for: Line | None = None
+        self._lingering_for: tuple[Line, Route] | None = None
 
     def hold(self, job: Job) -> None:
         self.held[job.tag] = job
@@ -135,13 +138,15 @@ class Outbox:
             self._store.outages.allowed(_STORING)
 
     async def _linger(self, settled: list[tuple[Job, Settlement]]) -> None:
-        """While a backlog's results are coming, let them share a trip. No other line's waits."""
-        line = settled[-1][0].line
+        """While a backlog's results are coming, let them share a trip. No other job's waits."""
+        last, _ = settled[-1]
         is_backlog = len(settled) > 1 and self._is_busy() and len(self._ready) < _MOST_AT_ONCE
-        if is_backlog and all(job.line == line for job, _ in self._ready):
-            self._lingering_for = line
+        backlog = last.line, last.route
+        if is_backlog and all((job.line, job.route) == backlog for job, _ in self._ready):
+            self._lingering_for = backlog
             self._wake.clear()
-            await until_set(self._wake, _LINGER)
+            seconds = (self._context.now() - last.claimed) * _LINGER_SHARE
+            await until_set(self._wake, min(seconds, _LONGEST_LINGER))
             self._lingering_for = None
 
     def _follow(self, job: Job, outcome: Outcome) -> None:
@@ -161,7 +166,8 @@ class Outbox:
 
     def _queue(self, job: Job, settlement: Settlement) -> None:
         self._ready.append((job, settlement))
-        if job.line != self._lingering_for:
+        may_get_company = self.unsettled < len(self.held) and len(self._ready) < _MOST_AT_ONCE
+        if (job.line, job.route) != self._lingering_for or not may_get_company:
             self._wake.set()
 
 

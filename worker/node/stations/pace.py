@@ -7,7 +7,7 @@ from models.rows import Batch
 
 HELD_SECONDS = 2
 # Tokens. With fewer than the fewest, a slow model has too few waiting rows to fill its batches.
-_FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 2560, 4096, 65_536
+_FEWEST_HELD, _FIRST_HELD, _MOST_HELD = 2560, 4096, 262_144
 _QUICK_SECONDS = 0.03
 _MEMORY = 0.95
 _ABOUT = 1.25  # rows and buckets seldom add up to just the size that was asked for
