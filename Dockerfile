@@ -1,5 +1,5 @@
 # A node, or with another command a gateway. See docs/operations.md.
-FROM python:3.12-slim
+FROM python:3.15-slim
 RUN --mount=target=/source pip install --no-cache-dir '/source[gateway,tracing]'
 RUN useradd --uid 10001 --create-home bucketline && install -d -o bucketline /cache
 USER 10001

@@ -28,13 +28,13 @@ INSTANT = Path(__file__).with_name("instant")
 PARTS = 3000
 _WARM_UP = 128  # jobs
 _STAGED = "staged"  # a list that no node reads
-Stage = Callable[[Server], list[str]]  # fills that list, and returns the ids to wait for
+type Stage = Callable[[Server], list[str]]  # fills that list, and returns the ids to wait for
 
 
 def staged(jobs: Sequence[Job]) -> Stage:
     def stage(server: Server) -> list[str]:
         ids = [str(uuid.uuid4()) for _ in jobs]
-        server.client.lpush(_STAGED, *map(message, jobs, ids))
+        server.client.lpush(_STAGED, *map(message, jobs, ids, strict=True))
         return ids
 
     return stage

@@ -19,7 +19,7 @@ PEER, THREADS, GATHER = os.environ["PEER"], int(os.environ["THREADS"]), int(os.e
 app = Celery(broker=os.environ["BUCKETLINE_REDIS_URL"], backend=os.environ["BUCKETLINE_REDIS_URL"])
 app.conf.task_acks_late = True
 app.conf.worker_prefetch_multiplier = 4 if PEER == "plain" else 2 * GATHER
-Calls = list[dict[str, Any]]
+type Calls = list[dict[str, Any]]
 
 
 def through_openvino(model: Any, example: dict[str, Any]) -> Any:

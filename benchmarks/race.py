@@ -74,7 +74,7 @@ def peers(name: str, task: str) -> Iterator[tuple[str, list[str], dict[str, str]
 def drain(server: Server, jobs: list[Job]) -> tuple[float, list[Any]]:
     """Seconds from pushing a backlog until its last result, and the results."""
     ids = [str(uuid.uuid4()) for _ in jobs]
-    messages, started = list(map(message, jobs, ids)), time.perf_counter()
+    messages, started = list(map(message, jobs, ids, strict=True)), time.perf_counter()
     server.client.lpush("celery", *messages)
     server.wait(ids, 900, pause=0.0005 if len(jobs) == 1 else 0.01)
     seconds, states = time.perf_counter() - started, server.states(ids)
@@ -137,10 +137,9 @@ def race(name: str, jobs: list[Job], settings: dict[str, Any]) -> float:
     timings: dict[str, Timing] = {}
     for label, command, env in [*peers(name, jobs[0]["task"]), (OURS, WORKER, {})]:
         timing = timings[label] = measure(jobs, command, env, settings)
-        worst = max(
-            map(error, jobs[-len(timing.answers) :], timing.answers, timings[PLAIN].answers)
-        )
-        same = map(operator.eq, map(top, timing.answers), map(top, timings[PLAIN].answers))
+        got, wanted = timing.answers, timings[PLAIN].answers
+        worst = max(map(error, jobs[-len(got) :], got, wanted, strict=True))
+        same = map(operator.eq, map(top, got), map(top, wanted), strict=True)
         print(
             f"  {label:30} {timing.rate:9.1f} jobs/s  lone {timing.lone_ms:7.1f} ms",
             f" error {worst:.4f}  same top answer {statistics.mean(same):.1%}",

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import psutil
 
@@ -18,13 +18,12 @@ from bucketline import wire
 from bucketline.address import Address
 from worker.cli.private import fakeredis_command, free_port, wait_for_redis
 
-T = TypeVar("T")
-Job = Mapping[str, Any]  # {"task": ..., "kwargs": ...}
+type Job = Mapping[str, Any]  # {"task": ..., "kwargs": ...}
 WORKER = (sys.executable, "-m", "celery", "-A", "worker", "worker")
 COMMAND = str(Path(sys.executable).with_name("bucketline"))
 
 
-def until(condition: Callable[[], T], seconds: float = 90, pause: float = 0.02) -> T:
+def until[T](condition: Callable[[], T], seconds: float = 90, pause: float = 0.02) -> T:
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:

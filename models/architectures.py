@@ -11,7 +11,7 @@ from models.heads.gliner2 import Gliner2Head
 from models.heads.sequence import SequenceHead
 from models.rules import Config
 
-HeadName = Literal["sequence", "gliner2"]
+type HeadName = Literal["sequence", "gliner2"]
 
 
 class Architecture(NamedTuple):

@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, takewhile
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from models.rows import TOKEN_BYTES, Batch, Bucket, Row
-
-Owner = TypeVar("Owner")
-Key = TypeVar("Key")
 
 _GOOD_ENOUGH = 0.98
 # Jobs below each of these numbers of tokens queue apart from larger ones.
@@ -34,7 +31,7 @@ _ONLY_LINE = _OnlyLine()
 
 
 @dataclass(slots=True, eq=False)
-class Entry(Generic[Owner]):
+class Entry[Owner]:
     owner: Owner
     index: int  # among its owner's rows
     row: Row
@@ -43,10 +40,10 @@ class Entry(Generic[Owner]):
     taken: bool = False
 
 
-Lanes = list[list[Entry[Owner]]]
+type Lanes[Owner] = list[list[Entry[Owner]]]
 
 
-class _Pool(Generic[Owner]):
+class _Pool[Owner]:
     """The waiting rows of one size class, by age and by length."""
 
     def __init__(self) -> None:
@@ -106,7 +103,7 @@ class _Pool(Generic[Owner]):
             yield lane, slots - room
 
 
-class _Turns(Generic[Key]):
+class _Turns[Key]:
     """Shares a model equally, by tokens, between those that have rows waiting."""
 
     def __init__(self) -> None:
@@ -135,7 +132,7 @@ class _Turns(Generic[Key]):
             del self.waiting[key]
 
 
-class Batcher(Generic[Owner]):
+class Batcher[Owner]:
     """Rows wait here until the model is free.
 
     The most urgent lines go first. Lines of one priority take equal turns, by tokens, and so do the

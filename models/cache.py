@@ -57,7 +57,7 @@ def recall(path: Path) -> Any:
     """What `store` wrote, or None if that is missing or damaged."""
     try:
         checksum, value = json.loads(path.read_bytes())
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return None
     return value if checksum == key(json.dumps(value)) else None
 

@@ -57,7 +57,7 @@ class Host:
     def end_after(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except (EOFError, BrokenPipeError):
+        except EOFError, BrokenPipeError:
             pass
         except Exception as error:
             self._news.send(_failure(error))

@@ -27,7 +27,7 @@ from models.probe_texts import ENGLISH, TRANSLATIONS, UNSPACED, Fact
 from models.rows import Batch, Bucket, Row
 from models.runtimes.base import Stream, Verdict
 
-RowOf = Callable[[str, str, list[str]], Row]  # from a question, a text and topics to pick from
+type RowOf = Callable[[str, str, list[str]], Row]  # from a question, a text and topics to pick from
 TOLERANCE = 0.02
 LOGIT_TOLERANCE = 0.25
 # Among thousands of real rows, the worst logit is off by about this many times the probes' typical
@@ -95,7 +95,7 @@ class Probes:
         rows = [Row(array("i", ids).tobytes(), tuple(at), second) for ids, at, second, _ in content]
         return cls.of(rows, [np.array(logits, np.float32) for *_, logits in content])
 
-    def for_bucket(self, bucket: Bucket) -> "Probes":
+    def for_bucket(self, bucket: Bucket) -> Probes:
         """The longest probe that fits, and a few of the least sure."""
         fitting = [
             index

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 # Token ids travel as the bytes of native int32s: they join and slice fast, and are small.
-Tokens = bytes
+type Tokens = bytes
 TOKEN_BYTES = 4
 FIRST_TOKEN = (0,)  # the markers of a row for a sequence head
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from bucketline.errors import ModelUnavailable, quoted
 
-Config = Mapping[str, Any]
+type Config = Mapping[str, Any]
 # For each setting: the value that its library assumes when it is absent, and those implemented.
-Rules = Mapping[str, tuple[Any, list[Any]]]
+type Rules = Mapping[str, tuple[Any, list[Any]]]
 
 
 def require(config: Config, rules: Rules, file: str = "config.json") -> None:

@@ -18,7 +18,7 @@ def stamp(source: str, cache_dir: Path) -> str:
             files = sorted(file for pattern in _FILES for file in folder.glob(pattern))
             return key(*[(file.name, file_state(file)) for file in files])
         commit = known_commit(*repo_and_revision(source), pin_path(source, cache_dir))
-    except (ModelUnavailable, OSError, ValueError):
+    except ModelUnavailable, OSError, ValueError:
         return "unreadable"
     return commit or _cache_id(cache_dir)
 

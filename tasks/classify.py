@@ -15,7 +15,7 @@ from models.saved import Saved
 from tasks.kind import ModelKind, Plan, sigmoid
 
 FIXED_HEAD = "label"
-Encoder = SchemaEncoder | TextEncoder
+type Encoder = SchemaEncoder | TextEncoder
 
 
 def open_encoder(folder: Path, length: int, model: Model) -> Encoder:

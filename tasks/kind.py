@@ -12,7 +12,7 @@ from config.names import ModelFamily, or_default
 from config.settings import Model, Settings
 from models.rows import Row
 
-FindBank = Callable[[str | None], PromptSampler]  # takes the name that a job gives
+type FindBank = Callable[[str | None], PromptSampler]  # takes the name that a job gives
 
 
 class Plan(NamedTuple):

@@ -24,7 +24,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - run: brew install redis
       - run: python -m venv .venv && .venv/bin/pip install --no-cache-dir -e '.[test]'
       # Hosted Macs have 7 GB, no Neural Engine and no dependable GPU. So the tests go through

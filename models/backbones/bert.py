@@ -6,7 +6,7 @@ import numpy as np
 
 from models.graphs.inputs import by_position_id
 from models.graphs.layers import ACTIVATIONS, Layer, LayerNames, attend
-from models.graphs.ops import Ops, T
+from models.graphs.ops import Ops
 from models.graphs.weights import Weights
 from models.rules import Config, Rules, require
 
@@ -85,7 +85,7 @@ class Bert:
         self.last_values = last.value.weight.reshape(self.last_keys.shape)
         self.last_value_bias = last.value.bias.reshape(1, last.heads, 1, -1)
 
-    def __call__(self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
+    def __call__[T](self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
         x = ops.embed(self.words, inputs["input_ids"])
         x = ops.add(x, ops.embed(self.positions, inputs["position_ids"]))
         x = self.norm(ops, x)  # [B, L, W]
@@ -97,7 +97,7 @@ class Bert:
             x = layer.finish(ops, x, attend(ops, query, key, value, mask))
         return self._last_layer(ops, x, inputs["markers"], mask)
 
-    def _last_layer(self, ops: Ops[T], x: T, markers: T, mask: T) -> T:
+    def _last_layer[T](self, ops: Ops[T], x: T, markers: T, mask: T) -> T:
         """Only `[CLS]` is read, so the key and value weights move to its side of the products.
 
         No slot is projected then. The key's bias drops out of the softmax.

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from models.graphs.layers import ACTIVATIONS, Layer, LayerNames, attend
 from models.graphs.numpy_ops import NumpyOps
-from models.graphs.ops import Array, Ops, T
+from models.graphs.ops import Array, Ops
 from models.graphs.weights import Linear, Weights
 from models.rules import Config, Rules, require
 
@@ -65,7 +65,7 @@ class DisentangledLayer(Layer):
     def _table(self, projection: Linear, embeddings: Array) -> Array:
         return np.ascontiguousarray(self.split(NumpyOps(), projection, embeddings[None])[0])
 
-    def __call__(self, ops: Ops[T], x: T, mask: T, markers: T | None = None) -> T:
+    def __call__[T](self, ops: Ops[T], x: T, mask: T, markers: T | None = None) -> T:
         """With `markers`, only their slots are carried on."""
         query, key, value = (
             self.split(ops, part, x) for part in (self.query, self.key, self.value)
@@ -94,7 +94,7 @@ class Deberta:
         ]
         self.multiplies_per_token = sum(layer.multiplies_per_token for layer in self.layers)
 
-    def __call__(self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
+    def __call__[T](self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
         x = self.norm(ops, ops.embed(self.words, inputs["input_ids"]))  # [B, L, W]
         mask = ops.mask(inputs["segment_ids"])
         for layer in self.layers[:-1]:

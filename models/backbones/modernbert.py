@@ -6,7 +6,7 @@ import numpy as np
 
 from models.graphs.inputs import by_position_id
 from models.graphs.layers import ACTIVATIONS, activate, attend, merge_heads, split_heads
-from models.graphs.ops import Array, Ops, T
+from models.graphs.ops import Array, Ops
 from models.graphs.weights import Weights
 from models.rules import Config, Rules, require
 
@@ -68,7 +68,7 @@ class _Layer:
         # A product with this turns (a, b), the halves of a head, into (-b, a).
         self.quarter_turn = np.kron([[0, 1], [-1, 0]], np.eye(depth // 2)).astype(np.float32)
 
-    def __call__(self, ops: Ops[T], x: T, mask: T, cos: T, sin: T, markers: T | None) -> T:
+    def __call__[T](self, ops: Ops[T], x: T, mask: T, cos: T, sin: T, markers: T | None) -> T:
         """With `markers`, only their slots are carried on."""
         normal = self.attention_norm(ops, x) if self.attention_norm else x
         query, key, value = (
@@ -110,7 +110,7 @@ class ModernBert:
             for layer in self.layers
         }
 
-    def __call__(self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
+    def __call__[T](self, ops: Ops[T], inputs: Mapping[str, T]) -> T:
         x = self.norm(ops, ops.embed(self.words, inputs["input_ids"]))  # [B, L, W]
         markers, mask = inputs["markers"], ops.mask(inputs["segment_ids"])
         masks = {

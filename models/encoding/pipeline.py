@@ -12,7 +12,7 @@ from bucketline.errors import ModelUnavailable
 from models.rules import Config, refusal, require
 from models.sources import Files, read_json, read_optional
 
-Pipeline = dict[str, Any]
+type Pipeline = dict[str, Any]
 _WHOLE, _WORDS, _CONFIG = "tokenizer.json", "vocab.txt", "tokenizer_config.json"
 _BESIDE_WORDS = ("added_tokens.json", "special_tokens_map.json")
 _BERT_TOKENS = {

@@ -23,7 +23,7 @@ MOST_UNSPREAD = 128  # labels that stay in one row, as in gliner2, if they leave
 LABELS_PER_ROW = 12  # of a schema that is spread: accuracy falls fast as a row gets more
 
 
-Order = list[tuple[str, Collection[str]]]  # some labels of a head, with its name
+type Order = list[tuple[str, Collection[str]]]  # some labels of a head, with its name
 
 
 class Schema(NamedTuple):

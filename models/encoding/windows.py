@@ -6,7 +6,7 @@ from bucketline.errors import JobTooLarge
 from bucketline.jobs import Limits, Overflow
 from models.rows import TOKEN_BYTES, Tokens
 
-Tokenize = Callable[[str], Tokens]
+type Tokenize = Callable[[str], Tokens]
 # Cutting a text changes the tokens of its last word, so this many more are read than are kept.
 _MARGIN = 256
 _CHARACTERS_PER_TOKEN = 6  # more than most text has, so that one try is enough

@@ -4,29 +4,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.graphs.ops import Ops, T
+from models.graphs.ops import Ops
 from models.graphs.weights import Linear, Weights
 from models.rules import Config
 
 ACTIVATIONS = ["gelu", "relu", "silu", "tanh"]  # transformers' names, and those of `Ops`
 
 
-def activate(ops: Ops[T], name: str, x: T) -> T:
+def activate[T](ops: Ops[T], name: str, x: T) -> T:
     activated: T = getattr(ops, name)(x)
     return activated
 
 
-def split_heads(ops: Ops[T], x: T, heads: int, width: int) -> T:
+def split_heads[T](ops: Ops[T], x: T, heads: int, width: int) -> T:
     """[B, L, W] -> [B, H, L, D]"""
     return ops.transpose(ops.reshape(x, (0, 0, heads, width // heads)), (0, 2, 1, 3))
 
 
-def merge_heads(ops: Ops[T], context: T, width: int) -> T:
+def merge_heads[T](ops: Ops[T], context: T, width: int) -> T:
     """[B, H, L, D] -> [B, L, W]"""
     return ops.reshape(ops.transpose(context, (0, 2, 1, 3)), (0, 0, width))
 
 
-def attend(ops: Ops[T], query: T, key: T, value: T, bias: T) -> T:
+def attend[T](ops: Ops[T], query: T, key: T, value: T, bias: T) -> T:
     scores = ops.add(ops.matmul(query, key, transpose_b=True), bias)
     return ops.matmul(ops.softmax(scores), value)
 
@@ -58,10 +58,10 @@ class Layer:
         self.activation, self.norm = config["hidden_act"], weights.norm(names.norm, config)
         self.multiplies_per_token = 4 * self.width**2 + 2 * self.expand.weight.size
 
-    def split(self, ops: Ops[T], project: Linear, x: T) -> T:
+    def split[T](self, ops: Ops[T], project: Linear, x: T) -> T:
         return split_heads(ops, project(ops, x), self.heads, self.width)
 
-    def finish(self, ops: Ops[T], x: T, context: T) -> T:
+    def finish[T](self, ops: Ops[T], x: T, context: T) -> T:
         """From the heads' context [B, H, L, D] to the layer's output [B, L, W]."""
         x = self.mix_norm(ops, ops.add(self.mix(ops, merge_heads(ops, context, self.width)), x))
         total, inner = x, ops.for_feed_forward()

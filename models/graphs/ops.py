@@ -4,7 +4,7 @@ Shapes in comments: B lanes, L slots a lane, M markers a lane, W width, H heads,
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from models.graphs.weights import Linear
 
-Array = NDArray[np.float32]
-T = TypeVar("T")
+type Array = NDArray[np.float32]
 MASKED = -1e4  # finite in fp16, with room for a score to be added
 
 
-class Ops(Protocol[T]):
+class Ops[T](Protocol):
     # A wider feed-forward runs as a sum of parts about this wide. None keeps it whole.
     hidden_part: int | None
 
-    def for_feed_forward(self) -> "Ops[T]":
+    def for_feed_forward(self) -> Ops[T]:
         """The operations for a layer's feed-forward, which may round more than these."""
         return self
 
@@ -81,7 +80,7 @@ class Backbone(Protocol):
 
 
 class Head(Protocol):
-    output: "Linear"  # its last layer
+    output: Linear  # its last layer
 
     def __call__(self, ops: Ops[Any], x: Any) -> Any:
         """[B, M, W] -> [B, M, logits for each marker]"""

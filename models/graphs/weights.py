@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bucketline.errors import ModelUnavailable
-from models.graphs.ops import Array, Ops, T
+from models.graphs.ops import Array, Ops
 from models.rules import Config
 
 
@@ -18,17 +18,16 @@ class Linear:
     weight: Array
     bias: Array
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__[T](self, ops: Ops[T], x: T) -> T:
         return ops.linear(x, self.weight, self.bias)
 
-    def scaled(self, factor: float) -> "Linear":
+    def scaled(self, factor: float) -> Linear:
         return Linear(self.weight * np.float32(factor), self.bias * np.float32(factor))
 
-    def parts(self, count: int) -> list["Linear"]:
+    def parts(self, count: int) -> list[Linear]:
         """Layers whose outputs, end to end, are this one's."""
-        return list(
-            map(Linear, *(np.array_split(each, count) for each in (self.weight, self.bias)))
-        )
+        weights, biases = np.array_split(self.weight, count), np.array_split(self.bias, count)
+        return list(map(Linear, weights, biases, strict=True))
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Norm:
     bias: Array
     epsilon: float
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__[T](self, ops: Ops[T], x: T) -> T:
         return ops.layer_norm(x, self.scale, self.bias, self.epsilon)
 
 
@@ -62,7 +61,7 @@ class Weights:
             files |= dict.fromkeys(file.keys(), file)
         return cls(files)
 
-    def under(self, name: str) -> "Weights":
+    def under(self, name: str) -> Weights:
         return Weights(self.files, f"{self.prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:

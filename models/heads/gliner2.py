@@ -1,6 +1,6 @@
 """GLiNER2's classifier: a two-layer MLP on each label's marker."""
 
-from models.graphs.ops import Ops, T
+from models.graphs.ops import Ops
 from models.graphs.weights import Weights
 from models.rules import Config, Rules
 
@@ -19,5 +19,5 @@ class Gliner2Head:
         boundary = (config.get("boundary_head") or {}) if is_boundary else {}
         self.output = output.scaled(1 / boundary.get("classification_temperature", 1.0))
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__[T](self, ops: Ops[T], x: T) -> T:
         return self.output(ops, ops.relu(self.hidden(ops, x)))

@@ -1,7 +1,7 @@
 """transformers' `ForSequenceClassification` heads: one logit, or one for each fixed label."""
 
 from models.graphs.layers import ACTIVATIONS, activate
-from models.graphs.ops import Ops, T
+from models.graphs.ops import Ops
 from models.graphs.weights import Weights
 from models.rules import Config
 
@@ -22,6 +22,6 @@ class SequenceHead:
         self.norm = weights.norm(norm, config) if norm else None
         self.output = weights.linear(output)
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__[T](self, ops: Ops[T], x: T) -> T:
         x = activate(ops, self.activation, self.dense(ops, x))
         return self.output(ops, self.norm(ops, x) if self.norm else x)

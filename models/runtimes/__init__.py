@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from models.checkpoint import Checkpoint
 
 OLDEST_MACOS = 15  # for functions that share weights
-NEWEST_COREML_PYTHON = (3, 13)  # coremltools has no later wheels
+NEWEST_COREML_PYTHON = (3, 14)  # coremltools has no later wheels
 
 
 def first_runtime(setting: str) -> str:
@@ -60,6 +60,4 @@ def _coreml_obstacle() -> str | None:
         found = f"Python {platform.python_version()}"
     else:
         return None
-    return (
-        f"Core ML needs macOS {OLDEST_MACOS} or later and Python 3.11 to 3.13, but this is {found}"
-    )
+    return f"Core ML needs macOS {OLDEST_MACOS} or later and Python 3.14, but this is {found}"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from models.checkpoint import Checkpoint
 
 # Runs a batch, and gives the logits of its rows end to end, as a float32 array.
-Stream = Callable[[Batch], Any]
+type Stream = Callable[[Batch], Any]
 _LOADS_PER_TRY = 6  # one try at a model outlasts a hang on each device
 
 
@@ -58,9 +58,7 @@ class Request:
     setbacks: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def of(
-        cls, settings: "Settings", model: "Model", family: ModelFamily, **rest: Any
-    ) -> "Request":
+    def of(cls, settings: Settings, model: Model, family: ModelFamily, **rest: Any) -> Request:
         return cls(
             model.source,
             family,
@@ -74,7 +72,7 @@ class Request:
             **rest,
         )
 
-    def checkpoint(self) -> "Checkpoint":
+    def checkpoint(self) -> Checkpoint:
         from models.checkpoint import Checkpoint
 
         return Checkpoint.open(self.source, self.family, self.cache_dir, self.max_tokens)
@@ -101,7 +99,7 @@ class Verdict(NamedTuple):
     seconds: Sequence[float] = ()  # for a full call of each of its buckets, once timed
 
 
-Examiner = Callable[[Function, Stream], Verdict]  # judges a loaded function by its answers
+type Examiner = Callable[[Function, Stream], Verdict]  # judges a loaded function by its answers
 
 
 @dataclass

@@ -18,7 +18,7 @@ from models.runtimes.base import Build, Examiner, Function, Patience, Stream, Ve
 from models.runtimes.timing import measure
 from models.sources import HubUnreachable
 
-Tell = Callable[[object], None]
+type Tell = Callable[[object], None]
 
 
 class Step(NamedTuple):
@@ -49,9 +49,7 @@ class Stopped(Exception):
         self.lasting, self.waited = lasting, waited
 
 
-def judge(
-    build: Build, device: str, functions: Sequence[Function]
-) -> Generator[Ruling | Timing, None, None]:
+def judge(build: Build, device: str, functions: Sequence[Function]) -> Generator[Ruling | Timing]:
     """A ruling on each function in turn, or a single one on a build that cannot be made."""
     left = list(functions)
     while left:
@@ -83,7 +81,7 @@ def try_functions(build: Build, device: str, functions: Sequence[Function], tell
         tell(Step("building", patience.build))
         build.make()
         examine = build.examiner()
-    except (ModelUnavailable, HubUnreachable):  # the checkpoint's own fault, in any build
+    except ModelUnavailable, HubUnreachable:  # the checkpoint's own fault, in any build
         raise
     except Exception as error:
         tell(_failure(None, "cannot be built", error))
@@ -126,7 +124,7 @@ def describe(error: BaseException) -> str:
     return " ".join(" ".join(traceback.format_exception_only(error)).split())[:400]
 
 
-def apart(work: Callable[[Tell], None], patience: Patience) -> Generator[Any, None, None]:
+def apart(work: Callable[[Tell], None], patience: Patience) -> Generator[Any]:
     """Run `work` in a new process, and yield what it tells. Raises its errors, or `Stopped`."""
     child, step = Child(__name__, 1), Step("starting", patience.load)
     [connection] = child.connections
@@ -145,7 +143,7 @@ def apart(work: Callable[[Tell], None], patience: Patience) -> Generator[Any, No
                 case _:
                     yield news
         raise Stopped(f"hung while {step.doing}, for {step.seconds:g} s", waited=step.seconds)
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         status = child.exit_status(5) or 0
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         # SIGKILL comes from outside, as when memory is short.

@@ -10,8 +10,8 @@ from models.cache import key, locked_if_writable, recall, store
 from models.runtimes.base import Build, Function, Verdict
 from models.runtimes.judge import Ruling, Timing, judge
 
-Judge = Callable[[Build, str, Sequence[Function]], Generator[Ruling | Timing, None, None]]
-Place = tuple[Function | None, str]  # a function on a device
+type Judge = Callable[[Build, str, Sequence[Function]], Generator[Ruling | Timing]]
+type Place = tuple[Function | None, str]  # a function on a device
 _WHOLE_BUILD: Place = None, ""
 
 
@@ -62,7 +62,7 @@ class Record:
 
     def judge(
         self, device: str, functions: Collection[Function], lock: Path
-    ) -> Generator[Ruling | Timing, None, None]:
+    ) -> Generator[Ruling | Timing]:
         """Those that have no verdict there. Whoever holds the lock may be finding them."""
 
         def untried() -> list[Function]:

@@ -50,7 +50,7 @@ def test_every_whole_number_is_read_exactly(job, held, number):
 @pytest.mark.parametrize("job", WHOLE_FIELDS)
 @pytest.mark.parametrize(
     "value",
-    [np.True_, np.float32(1.5), np.array([1, 2]), np.timedelta64(5), Decimal("1e999999999")],
+    [np.True_, np.float32(1.5), np.array([1, 2]), np.timedelta64(5, "ns"), Decimal("1e999999999")],
     ids=repr,
 )
 def test_what_is_no_whole_number_is_refused(job, value):

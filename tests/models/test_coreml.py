@@ -325,9 +325,9 @@ def test_the_double_refuses_what_core_ml_refuses(spoil, built, tmp_path):
 @pytest.mark.parametrize(
     ("macos", "python", "named"),
     [
-        ("", (3, 11), platform.system()),
-        ("14.7", (3, 11), "macOS 14.7"),
-        ("15.0", (3, 14), "Python"),
+        ("", (3, 14), platform.system()),
+        ("14.7", (3, 14), "macOS 14.7"),
+        ("15.0", (3, 15), "Python"),
     ],
 )
 def test_a_machine_that_cannot_run_core_ml_is_told_why(macos, python, named, monkeypatch):

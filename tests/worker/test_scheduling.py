@@ -296,21 +296,24 @@ async def test_a_load_that_takes_too_long_is(fleet):
     assert "LOAD_TIMEOUT" in failure((await fleet.results(fleet.push([classify()])))[0])
 
 
-@scenario
-async def test_a_backlogs_results_wait_to_share_a_trip_but_not_its_last_or_a_draws(fleet):
-    node, waits = fleet.start(), {}
-    settle = node.store.settle
+def test_a_backlogs_results_wait_to_share_a_trip_but_not_its_last_or_a_draws(monkeypatch):
+    async def story(fleet):
+        node, waits = fleet.start(), {}
+        settle = node.store.settle
 
-    async def noted(settlements):
-        waits.update({each.id: time.monotonic() - fleet.ended[each.id] for each in settlements})
-        return await settle(settlements)
+        async def noted(ready):
+            waits.update({each.id: time.monotonic() - fleet.ended[each.id] for each in ready})
+            return await settle(ready)
 
-    await fleet.seconds(classify())
-    node.store.settle = noted
-    backlog, draws = fleet.push([classify()] * 400), []
-    for _ in range(40):
-        await asyncio.sleep(0.03)
-        draws += fleet.push([draw()])
-    await fleet.results(backlog + draws)
-    assert 0.01 < max(waits.values()) <= 0.0501
-    assert {waits[each] for each in (*draws, max(backlog, key=fleet.ended.get))} == {0}
+        await fleet.seconds(classify())
+        node.store.settle = noted
+        backlog, draws = fleet.push([LARGE] * 600), []
+        for _ in range(10):
+            await asyncio.sleep(0.07)
+            draws += fleet.push([draw()])
+        await fleet.results(backlog + draws)
+        assert 0.01 < max(waits.values()) <= 0.0501
+        assert {waits[each] for each in (*draws, max(backlog, key=fleet.ended.get))} == {0}
+
+    monkeypatch.setattr("tests.support.simulation.TOKENS_PER_SECOND", 80_000)
+    simulate(story, monkeypatch)

@@ -170,7 +170,7 @@ def _moment(headers: dict[str, Any], key: str) -> float | None:
     try:
         moment = datetime.fromisoformat(written)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise Unreadable(f"{key} must be an ISO 8601 time") from None
 
 
@@ -189,7 +189,7 @@ def _body(envelope: dict[str, Any], headers: dict[str, Any], limits: Limits) -> 
         if compression:
             body = zlib.decompressobj().decompress(body, limits.max_message_bytes + 1)
             limits.require("max_message_bytes", len(body), "bytes in the unpacked body, at least")
-    except (ValueError, zlib.error):
+    except ValueError, zlib.error:
         raise Unreadable("the body is not valid base64, or does not unpack") from None
     return body
 

@@ -18,8 +18,8 @@ from worker.cli.terminal import plain, say
 from worker.queue.checks import examine
 
 _ROW = "  {:17} {:12} {:12} {:>7} {:>9}  {}"  # each is printed when known: some take minutes
-Report = dict[str, Any]
-Tell = Callable[[str], None]
+type Report = dict[str, Any]
+type Tell = Callable[[str], None]
 
 
 def check(

@@ -106,6 +106,6 @@ def _parse(line: str) -> Item:
         return InvalidJob(
             f"not JSON: {error.msg} at column {error.colno}; write one whole job a line"
         )
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return InvalidJob("the JSON is nested too deeply, or holds a huge number")
     return job

@@ -13,7 +13,7 @@ from models.runtimes.judge import Ruling, Stopped, Tell, Timing, apart, describe
 from models.runtimes.ladder import Choice, climb
 from models.runtimes.record import Record
 
-Finding = dict[str, Any]
+type Finding = dict[str, Any]
 
 
 class Survey:
@@ -45,7 +45,7 @@ class Survey:
 
     def _judge(
         self, build: Build, device: str, functions: Sequence[Function]
-    ) -> Generator[Ruling | Timing, None, None]:
+    ) -> Generator[Ruling | Timing]:
         with closing(judge(build, device, functions)) as news:
             for each in news:
                 if isinstance(each, Ruling):

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import redis
 import structlog
@@ -25,7 +25,6 @@ from worker.gateway.runner import Runner
 from worker.queue.fleet import Fleet
 from worker.queue.outages import cause_of
 
-T = TypeVar("T")
 APIS = (cohere.API, tei.API, native.API)
 _STATUSES: dict[type[errors.BucketlineError], int] = {
     errors.JobTooLarge: 413,
@@ -133,7 +132,7 @@ class Gateway:
         await self._runner.close()
 
 
-async def _unless_left(request: Request, work: Coroutine[Any, Any, T]) -> T:
+async def _unless_left[T](request: Request, work: Coroutine[Any, Any, T]) -> T:
     """Once the body is read, all that the server can receive is the caller's leaving."""
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:

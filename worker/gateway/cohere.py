@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from bucketline import Finished
 from bucketline.errors import InvalidJob

@@ -1,6 +1,6 @@
 """Our own jobs over HTTP: the body is a job's arguments, and the response is its result."""
 
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from bucketline.errors import BucketlineError
 from bucketline.jobs import Classify, SamplePrompts

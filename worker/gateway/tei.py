@@ -1,10 +1,9 @@
 """The `/rerank` and `/predict` of Hugging Face's text-embeddings-inference."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import Field, TypeAdapter, WithJsonSchema
-from typing_extensions import TypedDict
 
 from bucketline import Finished
 from bucketline.errors import BucketlineError, InvalidJob

@@ -85,7 +85,7 @@ class QueueGauges(Collector):
             reading = self._reading
         try:
             gauges = reading.result(_PATIENCE)
-        except (RedisError, TimeoutError):
+        except RedisError, TimeoutError:
             gauges = []
         yield _gauge("redis_up", "1 if the queues could be read", value=bool(gauges))
         yield from gauges
@@ -103,7 +103,7 @@ class QueueGauges(Collector):
                     line.key: self._client.llen(line.key) for line in fleet.keys.lines(queue)
                 }
                 depths.add_metric((queue,), sum(lengths.values()))
-                ages.add_metric((queue,), max(map(self._age, lengths, lengths.values())))
+                ages.add_metric((queue,), max(self._age(*each) for each in lengths.items()))
         return [
             depths,
             ages,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from config.settings import Settings
 from worker.node.budget import Budget
@@ -18,9 +18,6 @@ _SLICE_BYTES = 16_384
 class _HasSize(Protocol):
     @property
     def size(self) -> int: ...
-
-
-Sized = TypeVar("Sized", bound=_HasSize)
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ async def until_set(event: asyncio.Event, seconds: float) -> None:
     event.clear()
 
 
-async def in_slices(items: Iterable[Sized]) -> AsyncIterator[list[Sized]]:
+async def in_slices[Sized: _HasSize](items: Iterable[Sized]) -> AsyncIterator[list[Sized]]:
     """Let the models' answers in after about each millisecond's worth of messages."""
     left = _SLICE_BYTES
     part: list[Sized] = []

@@ -36,7 +36,7 @@ class Intake:
     def __init__(
         self,
         line: Line,
-        more_urgent: Sequence["Intake"],
+        more_urgent: Sequence[Intake],
         context: Context,
         store: Store,
         directory: Directory,

@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     followed: bool = False  # Celery has sent what follows it
 
     @classmethod
-    def of(cls, error: Exception) -> "Outcome":
+    def of(cls, error: Exception) -> Outcome:
         return cls("REVOKED" if isinstance(error, TaskRevokedError) else "FAILURE", error)
 
     @property

@@ -40,10 +40,10 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-OnAnswer = Callable[[Any, Answer], None]  # takes what was sent with the batch
-OnFault = Callable[[Exception, list[Any]], None]  # takes the same of every batch in flight
-OnNews = Callable[[Loaded | Progress | Preparing], None]  # `Loaded` only once tuning changes it
-StartProcess = Callable[[Request, OnAnswer, OnFault, OnNews], Process]
+type OnAnswer = Callable[[Any, Answer], None]  # takes what was sent with the batch
+type OnFault = Callable[[Exception, list[Any]], None]  # takes that of every batch in flight
+type OnNews = Callable[[Loaded | Progress | Preparing], None]  # `Loaded` once tuning changes it
+type StartProcess = Callable[[Request, OnAnswer, OnFault, OnNews], Process]
 
 
 @dataclass
@@ -105,7 +105,7 @@ class ModelProcess:
     def _receive(self, stream: _Stream) -> None:
         try:
             reply = stream.connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self._end(None)
             return
         match reply:

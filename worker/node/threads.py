@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Threads(Executor):
@@ -19,7 +17,7 @@ class Threads(Executor):
         self._idle = threading.Semaphore(0)
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
 
-    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit[T](self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((future, lambda: call(*args, **kwargs)))
         if not self._idle.acquire(blocking=False) and self._unstarted:
@@ -27,7 +25,7 @@ class Threads(Executor):
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
         return future
 
-    def run(self, call: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def run[T](self, call: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self, call, *args)
 
     def _serve(self) -> None:

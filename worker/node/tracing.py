@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 2
 log = structlog.get_logger()
 
 
-def start_tracer(node: str) -> "Tracer | None":
+def start_tracer(node: str) -> Tracer | None:
     """These variables are often set for a whole cluster, so a fault in them stops no node."""
     exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
     is_asked = "otlp" in exporters if exporters else _otlp_setting("ENDPOINT")

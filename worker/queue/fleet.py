@@ -26,7 +26,7 @@ class Fleet:
         self._census = client.register_script(self.keys.script("census"))
 
     @classmethod
-    def of(cls, settings: Settings) -> "Fleet":
+    def of(cls, settings: Settings) -> Fleet:
         return cls(settings.address.connect(), settings.layout)
 
     def nodes(self) -> list[dict[str, Any]]:

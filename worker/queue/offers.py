@@ -6,7 +6,7 @@ from typing import Any
 from worker.queue.store import Store
 
 # What a job needs of a node: "reranker default", "bank kitchen", "task celery.map" and the like.
-Route = tuple[str, ...]
+type Route = tuple[str, ...]
 DIGEST = "digest "  # starts the need for a bank's digest, which sorts after the bank
 # Nodes that start together, or that find Redis again, report within this many seconds.
 GATHERING_SECONDS = 5

@@ -9,7 +9,6 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import structlog
 from kombu.exceptions import OperationalError
@@ -17,7 +16,6 @@ from redis import RedisError, ResponseError
 
 from bucketline.address import NOT_PRIMARY
 
-T = TypeVar("T")
 REDIS_TROUBLE = (RedisError, OSError, OperationalError)
 REFUSAL_PAUSE = 1.0
 NO_CLUSTER = "Redis is in cluster mode, which is not supported"
@@ -61,7 +59,7 @@ class Outages:
         if self.refusals.pop(what, None):
             log.info("redis.allowed", what=what)
 
-    async def outlast(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def outlast[T](self, call: Callable[[], Awaitable[T]]) -> T:
         """Wait out outages. A refusal is raised."""
         failures = 0
         while True:
@@ -71,7 +69,7 @@ class Outages:
                 await asyncio.sleep(self._pause_after(error, failures))
                 failures += 1
 
-    def outlast_blocking(self, call: Callable[[], T]) -> T:
+    def outlast_blocking[T](self, call: Callable[[], T]) -> T:
         failures = 0
         while True:
             try:
@@ -80,7 +78,7 @@ class Outages:
                 time.sleep(self._pause_after(error, failures))
                 failures += 1
 
-    async def insist(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
+    async def insist[T](self, what: str, call: Callable[[], Awaitable[T]]) -> T:
         """Try again for as long as Redis refuses."""
         while True:
             try:

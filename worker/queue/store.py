@@ -24,7 +24,7 @@ FOR_CELERY = "FOR_CELERY"  # a part that may complete its chord
 _BLOCK_SECONDS = 2
 _COPY_WAITS_SECONDS = 0.25  # for the copy that is being computed
 _SCRIPTS = ("claim", "admit", "promote", "settle", "release", "renew", "reports", "revoked")
-Rules = dict[str | bytes, str | int]  # see `claim.lua`
+type Rules = dict[str | bytes, str | int]  # see `claim.lua`
 
 
 class Taken(NamedTuple):
@@ -49,7 +49,7 @@ class Walk(NamedTuple):
 
 
 # A job's tag, its id, when it is due if that is still ahead, and the state to store if it starts.
-Admission = tuple[bytes, str, float | None, bytes]
+type Admission = tuple[bytes, str, float | None, bytes]
 
 
 class Part(NamedTuple):

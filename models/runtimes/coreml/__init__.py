@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def builds(
-    request: Request, checkpoint: Callable[[], "Checkpoint"]
+    request: Request, checkpoint: Callable[[], Checkpoint]
 ) -> Generator[Build | PassedOver, None, bool]:
     """Returns whether the model or its settings rule out any other runtime."""
     if not find_spec("coremltools"):
@@ -58,7 +58,7 @@ def builds(
     return False
 
 
-def origin(request: Request) -> "Checkpoint":
+def origin(request: Request) -> Checkpoint:
     """The model's checkpoint. For a build's folder, the one that it was made from."""
     from models.checkpoint import Checkpoint
 

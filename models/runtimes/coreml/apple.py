@@ -59,7 +59,7 @@ class Compiled:
 
         self._path = build_once(folder, write) / _COMPILED
 
-    def load(self, device: str, function: str | None = None) -> "Predictor":
+    def load(self, device: str, function: str | None = None) -> Predictor:
         return Predictor(self._path, device, function)
 
     def placement(self, device: str, function: str = "main") -> dict[str, int]:

@@ -99,7 +99,7 @@ def _seal(folder: Path) -> None:
     seal(folder)
 
 
-def open_packages(request: Request, folder: Path) -> "Published":
+def open_packages(request: Request, folder: Path) -> Published:
     packages = discover(folder)
     if not packages or not (folder / "tokenizer.json").exists():
         raise ModelUnavailable(f"{folder} needs tokenizer.json and {_PACKAGE_NAME.pattern}")

@@ -25,7 +25,7 @@ class Int8Ops(OpenVinoOps):
         if self._only_markers or weight.shape[1] % GROUP:
             return super().linear(x, weight, bias)
         groups = weight.reshape(len(weight), -1, GROUP)
-        scales = np.abs(groups).max(-1, keepdims=True) / np.float32(127) + np.float32(1e-30)
+        scales = (np.abs(groups).max(-1, keepdims=True) / 127 + 1e-30).astype(np.float32)
         whole = op.constant(np.round(groups / scales).astype(np.int8))
         scaled = op.multiply(op.convert(whole, "f32"), self.weight(scales))
         matrix = op.reshape(scaled, ints(*weight.shape), False)

@@ -30,7 +30,7 @@ class Load(StrEnum):
     RETRYING = "retrying"  # to the fleet, it has still failed
 
     @property
-    def reported(self) -> "Load":
+    def reported(self) -> Load:
         return Load.FAILED if self is Load.RETRYING else self
 
 

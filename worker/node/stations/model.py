@@ -53,7 +53,7 @@ class Run:
     bucket: int = 0
 
 
-Sent = tuple[Batch, list[Entry[Run]]]
+type Sent = tuple[Batch, list[Entry[Run]]]
 
 
 def _ms(seconds: float) -> float:
