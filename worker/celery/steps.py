@@ -111,7 +111,7 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
         signals.worker_shutting_down.connect(self._on_signal)
         sys.setswitchinterval(0.0005)  # so that a thread encoding a large job delays no batch
         gc.freeze()
-        gc.set_threshold(20_000)  # jobs make many short-lived objects, and few cycles
+        gc.set_threshold(200_000)  # jobs make many short-lived objects, and few cycles
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
