@@ -16,7 +16,7 @@ from worker.queue.keys import Keys
 
 def cpu_buckets(width, precision, most_scores):
     shape = SimpleNamespace(length=512, backbone_config={"hidden_size": width})
-    shape.architecture = SimpleNamespace(most_scores=most_scores)
+    shape.architecture = SimpleNamespace(most_scores=most_scores, score_terms=3)
     return buckets_for(shape, is_fp32=precision == "fp32")
 
 

@@ -20,7 +20,8 @@ def buckets_for(checkpoint: Checkpoint, is_fp32: bool) -> tuple[Bucket, ...]:
     reaches the cores' matrix rate sooner, and small jobs wait for its batches.
     """
     longest, width = checkpoint.length, checkpoint.backbone_config["hidden_size"]
-    narrow = 1536 if is_fp32 else 8192
+    is_deberta = checkpoint.architecture.score_terms > 1  # its attention takes more of the cache
+    narrow = (1536 if is_deberta else 3072) if is_fp32 else 8192
     tokens = narrow if width < 256 else 1024 if width < 768 else 640
 
     def full(length: int) -> int:

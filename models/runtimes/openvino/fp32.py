@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from models.runtimes.openvino.ops import OpenVinoOps, op
+from models.runtimes.openvino.lookups import LookupOps
+from models.runtimes.openvino.ops import op
 
 _WIDE = 1024  # a narrower GELU is faster inside the product before it
 
 
-class Fp32Ops(OpenVinoOps):
+class Fp32Ops(LookupOps):
     def gelu(self, x: Any) -> Any:
         """`maximum` changes no value, and keeps OpenVINO from fusing a wide GELU into a product.
 
