@@ -1,7 +1,7 @@
 """The arguments of each kind of job. The client and the worker validate with these same types."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -14,6 +14,7 @@ from pydantic import (
     PositiveInt,
     Tag,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_json, to_jsonable_python
@@ -93,6 +94,22 @@ def _storable(document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
+def _is_ready(texts: Any) -> bool:
+    """Whether this is a list of plain, whole strings, which then needs no call for each."""
+    if type(texts) is not list or set(map(type, texts)) != {str}:
+        return False
+    return all(map(str.isascii, texts)) or _mended(whole := "".join(texts)) is whole
+
+
+def _documents(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return value.copy() if _is_ready(value) else validate(value)
+
+
+def _labels(value: Any, validate: Callable[[Any], Any]) -> Any:
+    is_ready = _is_ready(value) and all(map(str.strip, value))
+    return _distinct(value.copy()) if is_ready else validate(value)
+
+
 def _shape(value: object) -> str | None:
     if isinstance(value, str):
         return "<string>"
@@ -122,6 +139,7 @@ Labels = Annotated[
     Annotated[LabelList, Tag("<list>")] | Annotated[LabelMap, Tag("<object>")],
     _by_shape("must be a list of labels, or a map of label to description"),
     _PLAIN,
+    WrapValidator(_labels),
 ]
 Document = Annotated[
     Annotated[Prose, Tag("<string>")]
@@ -241,7 +259,7 @@ class Rerank(Job):
     task_name = "tasks.rerank"
 
     query: Prose
-    documents: Annotated[list[Document], Field(fail_fast=True), _PLAIN]
+    documents: Annotated[list[Document], Field(fail_fast=True), _PLAIN, WrapValidator(_documents)]
     top_n: Count | None = None
     return_documents: Flag = False
     raw_scores: Flag = False

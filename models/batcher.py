@@ -41,6 +41,7 @@ class Entry[Owner]:
 
 
 type Lanes[Owner] = list[list[Entry[Owner]]]
+type _Pattern = tuple[list[int], int, int]  # a lane's rows' lengths, their sum, and how many lanes
 
 
 class _Pool[Owner]:
@@ -60,47 +61,64 @@ class _Pool[Owner]:
                 self.lengths |= 1 << entry.length - 1
             peers.append(entry)
 
-    def remove(self, entries: Sequence[Entry[Owner]], tokens: int) -> None:
-        self.tokens -= tokens
+    def take(self, layout: Sequence[_Pattern]) -> Lanes[Owner]:
         by_age, by_length = self.by_age, self.by_length
-        for entry in entries:
-            entry.taken = True
-            peers = by_length[entry.length]
-            peers.popleft()
-            if not peers:
-                self.lengths ^= 1 << entry.length - 1
+        lanes: Lanes[Owner] = []
+        for lengths, tokens, copies in layout:
+            self.tokens -= tokens * copies
+            for _ in range(copies):
+                lanes.append(lane := [])
+                for length in lengths:
+                    lane.append(entry := (peers := by_length[length]).popleft())
+                    entry.taken = True
+                    if not peers:
+                        self.lengths ^= 1 << length - 1
         while by_age and by_age[0].taken:
             by_age.popleft()
+        return lanes
 
-    def lanes(self, bucket: Bucket) -> Iterator[tuple[list[Entry[Owner]], int]]:
-        """Lanes as they would be filled, each with its tokens.
+    def patterns(self, bucket: Bucket) -> Iterator[_Pattern]:
+        """How a bucket's lanes would be filled.
 
         The oldest row comes first, and then always the longest that fits.
         """
         used: dict[int, int] = {}  # how many rows of each length these lanes hold
         by_length, unused, length = self.by_length, self.lengths, self.by_age[0].length
         slots, lanes, most_markers, is_shared = bucket
-        for _ in range(lanes):
-            lane: list[Entry[Owner]] = []
+        counts_markers = most_markers < slots
+        while lanes:
+            lane: list[int] = []
             room, markers, longest = slots, most_markers, slots
+            copies = 1 if length or counts_markers else lanes
             while length or (length := (unused & (1 << longest) - 1).bit_length()):
                 peers, position = by_length[length], used.get(length, 0)
-                entry = peers[position]
-                if entry.markers > markers:
-                    longest = length - 1
-                else:
-                    used[length] = position = position + 1
-                    if position == len(peers):
-                        unused ^= 1 << length - 1
-                    lane.append(entry)
-                    room -= length
-                    markers -= entry.markers
-                    if room < longest or not is_shared:
-                        longest = room if is_shared else 0
+                if counts_markers:
+                    if peers[position].markers > markers:
+                        longest, length = length - 1, 0
+                        continue
+                    markers -= peers[position].markers
+                used[length] = position = position + 1
+                if position == len(peers):
+                    unused ^= 1 << length - 1
+                    copies = 1
+                lane.append(length)
+                room -= length
+                if room < longest or not is_shared:
+                    longest = room if is_shared else 0
                 length = 0
             if not lane:
                 return
-            yield lane, slots - room
+            if copies > 1:
+                for each in lane:
+                    copies = min(
+                        copies, 1 + (len(by_length[each]) - used[each]) // lane.count(each)
+                    )
+                for each in lane if copies > 1 else ():
+                    used[each] += copies - 1
+                    if used[each] == len(by_length[each]):
+                        unused ^= 1 << each - 1
+            lanes -= copies
+            yield lane, slots - room, copies
 
 
 class _Turns[Key]:
@@ -189,9 +207,10 @@ class Batcher[Owner]:
         line = self.next_line()
         size = self._classes[line].next()
         pool = self._pools[line, size]
-        bucket, lanes, tokens = self._plan(pool, int(min(share, pool.tokens, self._most_slots)))
-        entries = list(chain.from_iterable(lanes))
-        pool.remove(entries, tokens)
+        waiting = pool.tokens
+        bucket, layout = self._plan(pool, int(min(share, waiting, self._most_slots)))
+        lanes = pool.take(layout)
+        entries, tokens = list(chain.from_iterable(lanes)), waiting - pool.tokens
         self._lines[line.priority].serve(line, tokens)
         self._classes[line].serve(size, tokens)
         self.tokens -= tokens
@@ -208,7 +227,7 @@ class Batcher[Owner]:
                 self._classes[line].remove(size, dropped)
                 self.tokens -= dropped
 
-    def _plan(self, pool: _Pool[Owner], wanted: int) -> tuple[Bucket, Lanes[Owner], int]:
+    def _plan(self, pool: _Pool[Owner], wanted: int) -> tuple[Bucket, list[_Pattern]]:
         oldest = pool.by_age[0]
         wanted = max(wanted, oldest.length)
         options = self._options(oldest.length, wanted)
@@ -220,21 +239,21 @@ class Batcher[Owner]:
             shorter = max(
                 (each.length for each in cheaper if each.length < bucket.length), default=0
             )
-            lanes = pool.lanes(bucket)
-            taken = [next(lanes), *takewhile(lambda lane: lane[1] > shorter, lanes)]
-            return bucket, [lane for lane, _ in taken], sum([tokens for _, tokens in taken])
+            patterns = pool.patterns(bucket)
+            return bucket, [next(patterns), *takewhile(lambda each: each[1] > shorter, patterns)]
         best = 0.0
         for promise, cost, bucket in fitting:
             if best >= promise * _GOOD_ENOUGH:
                 break
             filled, tokens, reach = [], 0, bucket.slots
-            for lane, held in pool.lanes(bucket):
-                if (reach := reach - bucket.length + held) <= best * cost:
+            for pattern in pool.patterns(bucket):
+                _, held, copies = pattern
+                if (reach := reach - (bucket.length - held) * copies) <= best * cost:
                     break  # with every other lane full, it would still lose
-                filled.append(lane)
-                tokens += held
+                filled.append(pattern)
+                tokens += held * copies
             if (worth := min(tokens, wanted) / cost) > best:
-                best, plan = worth, (bucket, filled, tokens)
+                best, plan = worth, (bucket, filled)
         return plan
 
     def _rank(self, length: int, tokens: int) -> list[tuple[float, float, Bucket]]:

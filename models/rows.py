@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 # Token ids travel as the bytes of native int32s: they join and slice fast, and are small.
@@ -51,12 +52,9 @@ class Batch(NamedTuple):
     alone: bool = False  # the node has nothing else to run, so this may take every core
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain tuples pickle several times faster than named ones."""
-        return _batch_of, (
-            tuple(self.bucket),
-            [list(map(tuple, lane)) for lane in self.lanes],
-            self.alone,
-        )
+        """Columns pickle several times faster than rows."""
+        columns = zip(*chain.from_iterable(self.lanes), strict=True)
+        return _batch_of, (tuple(self.bucket), list(map(len, self.lanes)), self.alone, *columns)
 
     @property
     def slots(self) -> int:
@@ -69,5 +67,6 @@ def smallest_batch(bucket: Bucket) -> Batch:
     return Batch(bucket, [[Row(bytes(2 * TOKEN_BYTES), (0,), 2)]])
 
 
-def _batch_of(bucket: tuple[Any, ...], lanes: list[list[tuple[Any, ...]]], alone: bool) -> Batch:
-    return Batch(Bucket._make(bucket), [list(map(row_of, lane)) for lane in lanes], alone)
+def _batch_of(bucket: tuple[Any, ...], counts: list[int], alone: bool, *columns: Any) -> Batch:
+    rows = map(row_of, zip(*columns, strict=True))
+    return Batch(Bucket._make(bucket), [list(islice(rows, count)) for count in counts], alone)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bucketline.jobs import Job, Limits
 from bucketline.sampler import PromptSampler
@@ -15,7 +15,8 @@ from models.rows import Row
 type FindBank = Callable[[str | None], PromptSampler]  # takes the name that a job gives
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     rows: list[Row]
     truncated: bool
     decode: Callable[[Sequence[Sequence[float]]], dict[str, Any]]  # takes each row's logits
@@ -34,6 +35,8 @@ class ModelKind:
     encoder: Callable[[Path, int, Model], Any]  # takes the tokenizer's folder and the longest row
     plan: Callable[[Any, Any, Limits], Plan]  # takes the arguments and the encoder
     model_name: Callable[[Any, Settings], str] = named_model  # of the model that answers a job
+    # Takes several jobs' arguments and the encoder, to do at once what each plan would do alone.
+    read_ahead: Callable[[Sequence[Any], Any], None] = lambda jobs, encoder: None
 
 
 @dataclass(frozen=True)

@@ -24,17 +24,20 @@ def open_encoder(folder: Path, length: int, model: Model) -> PairEncoder:
     return PairEncoder(folder, length)
 
 
+def read_ahead(jobs: Sequence[Rerank], encoder: PairEncoder) -> None:
+    encoder.read_ahead([(job.query, job.texts()) for job in jobs])
+
+
 def plan(job: Rerank, encoder: PairEncoder, limits: Limits) -> Plan:
     documents, truncated = encoder.encode(job.query, job.texts(), job.overflow, limits)
     # Equal rows run once, so equal documents tie exactly, whichever batch they would have met.
     rows = list(dict.fromkeys(chain.from_iterable(documents)))
 
     def decode(logits: Sequence[Sequence[float]]) -> dict[str, Any]:
-        of_row = dict(zip(rows, chain.from_iterable(logits), strict=True))
-        best = [
-            of_row[windows[0]] if len(windows) == 1 else max(map(of_row.__getitem__, windows))
-            for windows in documents
-        ]
+        best = list(chain.from_iterable(logits))
+        if not len(best) == len(documents) == sum(map(len, documents)):
+            of_row = dict(zip(rows, best, strict=True))
+            best = [max(map(of_row.__getitem__, windows)) for windows in documents]
         order = sorted(range(len(best)), key=best.__getitem__, reverse=True)[: job.top_n]
         scores = best if job.raw_scores else list(map(sigmoid, best))
         results: list[dict[str, Any]] = [
@@ -49,4 +52,4 @@ def plan(job: Rerank, encoder: PairEncoder, limits: Limits) -> Plan:
     return Plan(rows, truncated, decode)
 
 
-KIND = ModelKind(Rerank, "reranker", open_encoder, plan, model_name)
+KIND = ModelKind(Rerank, "reranker", open_encoder, plan, model_name, read_ahead)

@@ -32,7 +32,7 @@ class PairEncoder:
             file = "config_sentence_transformers.json"
             raise refusal("prompts", saved.prompt, file, "it holds a control token")
         self.length, self.tokens, self._prompt = length, vocabulary.tokens, saved.prompt
-        self._tokens_of_each = vocabulary.tokens_of_each
+        self._vocabulary = vocabulary
         (self._start, self._middle, self._end), turn = vocabulary.template(2)
         self._second = length if turn is None else count(self._start) + turn  # past the query's
         self._control_tokens = count(self._start + self._middle + self._end)
@@ -41,6 +41,14 @@ class PairEncoder:
         start, end, second = self._start + query + self._middle, self._end, count(query)
         second += self._second
         return [row_of((start + each + end, FIRST_TOKEN, second)) for each in documents]
+
+    def read_ahead(self, jobs: Sequence[tuple[str, list[str]]]) -> None:
+        """Takes the query and the documents of each job that is about to be encoded."""
+        texts: list[str] = []
+        for query, documents in jobs:
+            if len(query) + sum(map(len, documents)) < _READ_AT_ONCE:
+                texts += self._prompt + query, *documents
+        self._vocabulary.read_ahead(texts)
 
     def encode(
         self, query_text: str, texts: list[str], overflow: Overflow, limits: Limits
@@ -53,7 +61,7 @@ class PairEncoder:
         documents: list[Tokens] = []
         long_tokens, is_small = 0, sum(map(len, texts)) < _READ_AT_ONCE
         in_turn = (read(self.tokens, text, most) for text in texts)
-        for document in self._tokens_of_each(texts) if is_small else in_turn:
+        for document in self._vocabulary.tokens_of_each(texts) if is_small else in_turn:
             documents.append(document)
             if len(document) > fits:
                 if overflow == "error":

@@ -5,6 +5,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +14,9 @@ from bucketline.errors import JobTooLarge
 from bucketline.jobs import Head, Limits, Overflow
 from config.names import WordSplitter
 from models.encoding.splitter import SPLITTERS
-from models.encoding.vocabulary import Vocabulary, Words
+from models.encoding.vocabulary import Vocabulary
 from models.encoding.windows import Tokenize, amount, count, pieces, read, worth_reading
+from models.encoding.words import Words
 from models.rows import TOKEN_BYTES, Row, Tokens, row_of
 
 _CONTROL = ("P", "L", "SEP_STRUCT", "SEP_TEXT", "DESCRIPTION", "EXAMPLE", "OUTPUT")
@@ -26,7 +28,8 @@ LABELS_PER_ROW = 12  # of a schema that is spread: accuracy falls fast as a row 
 type Order = list[tuple[str, Collection[str]]]  # some labels of a head, with its name
 
 
-class Schema(NamedTuple):
+@dataclass(slots=True)
+class Schema:
     """Heads or parts of heads, each with the control token that ends it."""
 
     tokens: Tokens
@@ -150,13 +153,14 @@ class SchemaEncoder:
             yield from halve(labels[part::parts])
 
     def _join(self, parts: list[Schema]) -> Schema:
-        tokens, markers, labels = parts[0]
+        """The first part becomes the whole."""
+        whole = parts[0]
         for part in parts[1:]:
-            start = count(tokens)
-            tokens = tokens[:-TOKEN_BYTES] + self._control["SEP_STRUCT"] + part.tokens
-            markers += tuple([start + marker for marker in part.markers])
-            labels = labels + part.labels
-        return Schema(tokens, markers, labels)
+            start = count(whole.tokens)
+            whole.tokens = whole.tokens[:-TOKEN_BYTES] + self._control["SEP_STRUCT"] + part.tokens
+            whole.markers += tuple([start + marker for marker in part.markers])
+            whole.labels += part.labels
+        return whole
 
     def _part(
         self, name: str, head: Head, labels: Collection[str], notes: list[Note], phrase: Tokenize

@@ -12,10 +12,9 @@ from tokenizers import Tokenizer
 
 from bucketline.errors import ModelUnavailable
 from models.encoding.pipeline import Pipeline, read_pipeline
+from models.encoding.words import LONGEST_KEPT, MOST_KEPT, Words, WordTable
 from models.rows import Tokens
 
-_LONGEST_KEPT = 48
-_MOST_KEPT = 100_000
 _SECTION, _LONGEST_SECTION = 8192, 65_536  # characters
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
 _NEXT_TEXT, _NO_TOKEN = "\xff", b"\xff" * 4  # UTF-8 has no such byte, and no id ends in one
@@ -42,13 +41,24 @@ class Vocabulary:
         for word, number in words.items():
             if self._tokenizer.token_to_id(word) != number:
                 raise ModelUnavailable(f"its tokenizer's ids leave a gap before {word!r}")
-        self.tokens_of_each: Callable[[Sequence[str]], Iterable[Tokens]] = partial(map, self.encode)
+        self._ahead: dict[str, Tokens] = {}
+        self._read: Callable[[Sequence[str]], Iterable[Tokens]] = partial(map, self.encode)
         stages = [
             (pipeline.get(name) or {}).get("type") for name in ("normalizer", "pre_tokenizer")
         ]
         if stages == ["BertNormalizer", "BertPreTokenizer"] and not words:
             by_word = _WordByWord(self, self._tokenizer.model, pipeline["normalizer"])
-            self.tokens_of_each = by_word.tokens_of_each
+            self._read = by_word.tokens_of_each
+
+    def read_ahead(self, texts: Sequence[str]) -> None:
+        """Many texts take less time together. Their tokens are kept until the next call."""
+        self._ahead = dict(zip(texts, self._read(texts), strict=True))
+
+    def tokens_of_each(self, texts: Sequence[str]) -> Iterable[Tokens]:
+        try:
+            return list(map(self._ahead.__getitem__, texts))
+        except KeyError:
+            return self._read(texts)
 
     def tokens(self, text: str) -> Tokens:
         [tokens] = self.tokens_of_each([text])
@@ -62,7 +72,7 @@ class Vocabulary:
         return _pack([self.control_ids[token]])
 
     def encode(self, text: str) -> Tokens:
-        if len(text) <= _LONGEST_KEPT:
+        if len(text) <= LONGEST_KEPT:
             return _pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
         encode = self._tokenizer.encode_batch_fast  # it skips offsets, and lets other threads run
         return b"".join(
@@ -121,35 +131,17 @@ def _pack(ids: list[int]) -> Tokens:
     return array("i", ids).tobytes()
 
 
-class Words(dict[str, Tokens]):
-    """The tokens of words met before. Most words repeat, and a lookup is far cheaper."""
-
-    def __init__(self, encode: Callable[[str], Tokens], longest: int = _LONGEST_KEPT) -> None:
-        self._encode, self._longest = encode, longest
-        self._most = _MOST_KEPT * _LONGEST_KEPT // longest
-
-    def __missing__(self, word: str) -> Tokens:
-        tokens = self._encode(word)
-        if len(word) <= self._longest:
-            if len(self) >= self._most:
-                self.clear()
-            self[word] = tokens
-        return tokens
-
-    def join(self, words: list[str]) -> Tokens:
-        return b"".join(map(self.__getitem__, words))
-
-
 class _WordByWord:
     """Exact for BERT's pipeline, which never looks across a space. The others do."""
 
     def __init__(self, vocabulary: Vocabulary, model: Any, normalizer: dict[str, Any]) -> None:
         self._encode, self._model, self._lowers = vocabulary.encode, model, normalizer["lowercase"]
         self._words = Words(self._new_word)
+        self._table = WordTable(self._words)
         # A vocabulary's whole words stand roughly by frequency, and are most of any text.
-        for number in range(_MOST_KEPT // 3):
+        for number in range(MOST_KEPT // 3):
             word = model.id_to_token(number) or ""
-            if word.isascii() and word.isalnum() and word.islower() and len(word) <= _LONGEST_KEPT:
+            if word.isascii() and word.isalnum() and word.islower() and len(word) <= LONGEST_KEPT:
                 self._words[word] = _pack([number])
 
     def tokens_of_each(self, texts: Sequence[str]) -> list[Tokens]:
@@ -162,8 +154,7 @@ class _WordByWord:
             joined = joined.lower()
         for symbol, apart in _SET_APART:
             joined = joined.replace(symbol, apart)
-        tokens = self._words.join(joined.decode("latin-1").split(" "))
-        return tokens.split(_NO_TOKEN) if texts else []
+        return self._table.join(joined).split(_NO_TOKEN) if texts else []
 
     def _new_word(self, word: str) -> Tokens:
         if word == _NEXT_TEXT:

@@ -1,5 +1,6 @@
 import random
 from itertools import islice
+from operator import mul
 from types import SimpleNamespace
 
 from hypothesis import given
@@ -14,9 +15,9 @@ from worker.node.stations.pace import Pace
 from worker.queue.keys import Keys
 
 
-def cpu_buckets(width, precision, most_scores):
+def cpu_buckets(width, precision, most_scores, score_terms=3):
     shape = SimpleNamespace(length=512, backbone_config={"hidden_size": width})
-    shape.architecture = SimpleNamespace(most_scores=most_scores, score_terms=3)
+    shape.architecture = SimpleNamespace(most_scores=most_scores, score_terms=score_terms)
     return buckets_for(shape, is_fp32=precision == "fp32")
 
 
@@ -43,9 +44,14 @@ def drain(batcher):
         yield batcher.take()
 
 
+any_row = st.builds(row, st.integers(1, 512), st.integers(1, 12))
+
+
 @given(
-    st.lists(st.lists(st.builds(row, st.integers(1, 512), st.integers(1, 12)), max_size=30)),
-    st.sampled_from([BUCKETS, FEW_MARKERS, ONE_ROW_A_LANE]),
+    st.lists(st.builds(mul, st.lists(any_row, max_size=30), st.sampled_from([1, 1, 2, 25]))),
+    st.sampled_from(
+        [BUCKETS, cpu_buckets(128, "fp32", 8 * 512**2, score_terms=1), FEW_MARKERS, ONE_ROW_A_LANE]
+    ),
 )
 def test_every_row_runs_once_in_a_lane_that_holds_it(jobs, buckets):
     batcher, seen = batcher_for(buckets), []

@@ -89,6 +89,21 @@ def test_documents_read_together_have_the_tokens_that_each_has_alone(both, docum
     assert rows(documents) == [rows([each])[0] for each in documents]
 
 
+def test_jobs_read_ahead_have_the_tokenizers_ids_whatever_was_read_before(both):
+    _, pairs, reference = both
+    chance = random.Random(0)
+    pieces = [each for each in PIECES if not any(map(each.count, reference.all_special_tokens))]
+    pieces += [" " + "telecommunications"[:size] for size in range(12, 19)]
+    for _ in range(3):
+        texts = ["".join(chance.choices([*pieces, " a "], k=20)) for _ in range(300)]
+        jobs = [(texts[at], texts[at + 1 : at + 10]) for at in range(0, len(texts), 10)]
+        pairs.read_ahead(jobs)
+        for query, documents in jobs:
+            rows, _ = pairs.encode(query, documents, "truncate", Limits())
+            expected = reference([query] * 9, documents, truncation=True, max_length=512)
+            assert [ids(row.tokens) for [row] in rows] == expected["input_ids"]
+
+
 def test_control_tokens_stay_text(both):
     _, pairs, reference = both
     control = set(reference.all_special_ids) - {reference.unk_token_id}

@@ -53,6 +53,19 @@ def test_any_bytes_are_a_whole_message_or_unreadable(raws):
         assert message.id.isprintable()
 
 
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"], ids=["plain", "after a byte order mark"])
+def test_json_may_be_nested_200_deep_and_no_more(start):
+    def read(depth):
+        Message().read(
+            envelope("j", start + b"[%s,{}]" % (b"[" * depth + b"0" + b"]" * depth)), Limits()
+        )
+
+    read(199)
+    for depth in (200, 100_000):
+        with pytest.raises(Unreadable, match="the body is nested more than 200 deep"):
+            read(depth)
+
+
 def test_brackets_and_commas_in_text_are_not_structure():
     text = '[{,\\"' * 400_000
     message = Message()

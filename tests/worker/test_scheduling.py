@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from bucketline.errors import ModelUnavailable
 from bucketline.sampler import PromptSampler
 from models.sources import TOY_BANK, HubUnreachable
+from tasks import KINDS
 from tests.support.jobs import classify, draw, failure, succeeded
 from tests.support.messages import envelope
 from tests.support.simulation import simulate
@@ -252,6 +254,31 @@ async def test_scheduled_jobs_wait_in_redis_and_keep_their_order(fleet):
     assert in_order(fleet, ids)
     assert min(fleet.ended.values()) >= due
     assert not fleet.redis.keys("bucketline:schedule*")
+
+
+@pytest.mark.parametrize("step", ["read_ahead", "plan", "decode", "store"])
+def test_a_bug_in_one_step_of_one_job_fails_only_that_job(step, monkeypatch):
+    kind = KINDS["tasks.classify"]
+
+    def read_ahead(jobs, encoder):
+        assert step != "read_ahead"
+
+    def plan(job, *rest):
+        found = kind.plan(job, *rest)
+        if job.text == "bad":
+            assert step not in ("plan", "read_ahead")
+            found.decode = lambda logits: {"results": object() if step == "store" else 1 / 0}
+        return found
+
+    async def story(fleet):
+        fleet.start()
+        ids = fleet.push([classify(), classify("bad"), classify()])
+        before, bad, after = await fleet.results(ids)
+        assert succeeded([before, after])
+        assert failure(bad).startswith("InferenceFailed")
+
+    monkeypatch.setitem(KINDS, "tasks.classify", replace(kind, plan=plan, read_ahead=read_ahead))
+    simulate(story, monkeypatch)
 
 
 @scenario

@@ -66,8 +66,10 @@ class Canvas:
                     return settlement
                 if group := message.headers.get("group"):
                     index = message.headers.get("group_index")
-                    part = self._app.backend.part(message.id, group, index, outcome.value)
-                    return settlement._replace(part=part)
+                    settlement.part = self._app.backend.part(
+                        message.id, group, index, outcome.value
+                    )
+                    return settlement
         return None
 
     def follow(self, job: Job, outcome: Outcome) -> None:
@@ -119,7 +121,9 @@ class Canvas:
             steps, trail = self._next_steps(Context(self._request(job.message)))
             for send in steps:
                 send((outcome.value,))
-        return outcome.settlement(job, trail)._replace(sends=sends)
+        settlement = outcome.settlement(job, trail)
+        settlement.sends = sends
+        return settlement
 
     def _next_steps(self, request: Any) -> tuple[list[Callable[..., Any]], list[Any]]:
         """What sends each task that follows a success, and those tasks as a result lists them."""

@@ -16,7 +16,7 @@ from bucketline.errors import InvalidJob, JobTooLarge, quoted
 from bucketline.jobs import Limits
 from bucketline.wire import ENQUEUED
 
-MOST_NESTED = 100
+MOST_NESTED = 200  # where `from_json` stops
 MOST_VALUES = 1_000_000
 LONGEST_NAME = 1024
 CUT_ENDS = 65_536  # how much of each end of an oversized message `claim.lua` sends
@@ -195,13 +195,13 @@ def _body(envelope: dict[str, Any], headers: dict[str, Any], limits: Limits) -> 
 
 
 def _parse(data: bytes, what: str) -> Any:
-    if len(data) > MOST_VALUES or _has_many_brackets(data):
+    if len(data) > MOST_VALUES:
         _require_modest(data, what)
     try:
         return from_json(data)
     except ValueError:
-        """`json` is slower, but takes a byte order mark and half of a surrogate pair."""
-    try:
+        _require_modest(data, what)
+    try:  # `json` is slower, but takes a byte order mark and half of a surrogate pair
         return json.loads(data.decode("utf-8-sig"))
     except ValueError as error:
         cause = (
@@ -210,11 +210,6 @@ def _parse(data: bytes, what: str) -> Any:
             else "bad UTF-8 or a huge number"
         )
         raise Unreadable(f"{what} is not JSON: {cause}") from None
-
-
-def _has_many_brackets(data: bytes) -> bool:
-    """`replace` finds a rare byte several times as fast as `count`."""
-    return len(data) - len(data.replace(b"[", b"").replace(b"{", b"")) > MOST_NESTED
 
 
 def _require_modest(data: bytes, what: str) -> None:

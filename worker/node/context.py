@@ -12,7 +12,7 @@ from worker.node.process import StartProcess
 from worker.node.threads import Threads
 from worker.node.tracing import Tracer
 
-_SLICE_BYTES = 16_384
+_SLICE_BYTES = 65_536
 
 
 class _HasSize(Protocol):
@@ -43,7 +43,7 @@ async def until_set(event: asyncio.Event, seconds: float) -> None:
 
 
 async def in_slices[Sized: _HasSize](items: Iterable[Sized]) -> AsyncIterator[list[Sized]]:
-    """Let the models' answers in after about each millisecond's worth of messages."""
+    """Let the models' answers in after each few milliseconds' worth of messages."""
     left = _SLICE_BYTES
     part: list[Sized] = []
     for item in items:

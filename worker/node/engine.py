@@ -115,6 +115,8 @@ class Engine:
                 await asyncio.wait(self._tasks, timeout=0.1)
             for station in self._directory.all:
                 station.close()
+            for job in self._outbox.held.values():
+                job.on_ending = None  # it goes back, whatever a thread still finds
         with suppress(TimeoutError, ResponseError):
             async with asyncio.timeout(2):
                 await self._store.leave()
@@ -195,7 +197,7 @@ class Engine:
         while True:
             now = self._loop.time()
             for job in self._outbox.held.values():
-                if job.task and (reason := reason_to_stop(job, now)):
+                if job.on_ending and (reason := reason_to_stop(job, now)):
                     job.interrupt(reason)
             for station in self._directory.all:
                 station.tick()

@@ -163,7 +163,7 @@ class Intake:
     def _look(self, shown: Shown) -> Route:
         """The route of a message that is still in the list."""
         job = Job(b"", self.line, shown.size, self._context.now())
-        read(job, shown.raw, self._context.settings, self._directory, self._backlogs)
+        read([(job, shown.raw)], self._context.settings, self._directory, self._backlogs)
         is_foreign = self.line.is_shared and job.message.is_foreign(self._tasks)
         return _FOREIGN if is_foreign else job.route
 

@@ -1,8 +1,10 @@
 """A job's story, from its claim to the outbox."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from celery.exceptions import TaskRevokedError
 from redis import ResponseError
@@ -14,7 +16,7 @@ from worker.celery.revocation import reason_to_stop
 from worker.node import metrics
 from worker.node.context import Context, in_slices
 from worker.node.directory import Directory
-from worker.node.job import Job, NotHere, State
+from worker.node.job import Ending, Job, NotHere, State
 from worker.node.outbox import Outbox
 from worker.node.outcomes import Outcome, extended, started
 from worker.node.reading import read
@@ -44,49 +46,62 @@ class Lifecycle:
         self._outbox, self._trials, self._events = outbox, trials, events
         self._name, self._on_scheduled = name, on_scheduled
 
-    async def live(self, job: Job, station: Station | None, verdict: str | None) -> None:
-        """A job has been read, has a place at its station, and has Redis's verdict on its id."""
+    def begin(self, job: Job, verdict: str | None) -> bool:
+        """A job has been read, has a place at its station, and has Redis's verdict on its id.
+
+        Returns whether it is to start now.
+        """
         self._events.received(job)
         if tracer := self._context.tracer:
             tracer.begin(job, self._context.now())
-        try:
-            if verdict == "SCHEDULED":  # it is not due, or a copy of it is running
-                self._outbox.note_scheduled(job)
-                self._on_scheduled()
-            elif verdict:  # its id has succeeded or been revoked
-                self._outbox.finish(job, Outcome(verdict, stored=True))
-            elif station is None:  # it is invalid, or no node can run it
-                assert job.error
-                self._outbox.fail(job, job.error)
-            elif self._trials.suspects(job):
-                async with self._trials.alone(job):
-                    self._outbox.finish(job, await self._answer(job, station))
-            elif self._trials.in_session:
-                raise NotHere
-            else:
-                self._outbox.finish(job, await self._answer(job, station))
-        except asyncio.CancelledError:
-            if job.interruption is None:  # the node is ending, and hands back all that it holds
-                raise
-            self._give_up(job, job.interruption)
-        except Exception as error:
-            self._give_up(job, error)
-        finally:
-            if station:
-                station.release(job)
+        if verdict == "SCHEDULED":  # it is not due, or a copy of it is running
+            job.leave_station()
+            self._outbox.note_scheduled(job)
+            self._on_scheduled()
+            return False
+        job.on_ending = self._end
+        if verdict:  # its id has succeeded or been revoked
+            job.conclude(Outcome(verdict, stored=True))
+        elif job.error:  # it is invalid, or no node can run it
+            job.conclude(job.error)
+        elif self._trials.suspects(job):
+            self._context.spawn(self._trials.run_alone(job, partial(self._start, [job])))
+        elif self._trials.in_session:
+            job.conclude(NotHere())
+        else:
+            return True
+        return False
 
-    async def _answer(self, job: Job, station: Station) -> Outcome:
-        if self.is_closed:
-            raise NotHere
-        if reason := reason_to_stop(job, now := self._context.now()):
-            raise reason
-        job.start(now)
-        self._events.started(job)
-        try:
-            return await station.answer(job)
-        except ModelUnavailable:  # the model loaded, and then refused the job's bucket
+    def _start(self, jobs: Sequence[Job]) -> None:
+        now = self._context.now()
+        by_station: dict[Station, list[Job]] = defaultdict(list)
+        for job in jobs:
+            if reason := NotHere() if self.is_closed else reason_to_stop(job, now):
+                job.conclude(reason)
+            elif job.station:
+                job.start(now)
+                self._events.started(job)
+                by_station[job.station].append(job)
+        for station, own in by_station.items():
+            station.start(own)
+
+    def _end(self, job: Job, ending: Ending) -> None:
+        job.leave_station()
+        if isinstance(ending, Outcome):
+            try:
+                self._outbox.finish(job, ending)
+            except Exception as error:
+                self._outbox.fail(job, error)
+        elif isinstance(ending, ModelUnavailable) and job.state is State.RUNNING:
+            self._context.spawn(self._leave_to_fleet(job))
+        else:
+            self._give_up(job, ending)
+
+    async def _leave_to_fleet(self, job: Job) -> None:
+        """The model loaded, and then refused the job's bucket."""
+        with suppress(ResponseError):
             await self._directory.ask_fleet([job.route])
-            raise self._directory.refusal(job.route, job.line, job.claimed) or NotHere from None
+        self._give_up(job, self._directory.refusal(job.route, job.line, job.claimed) or NotHere())
 
     def _give_up(self, job: Job, reason: Exception) -> None:
         if isinstance(reason, NotHere):
@@ -117,56 +132,48 @@ class Lifecycle:
         jobs: list[Job] = []
         async for part in in_slices(taken):
             now = self._context.now()
+            usual = []
             for each in part:
                 jobs.append(job := self._hold(line, each, now))
                 if self._trials.suspects(job):
                     async with self._trials.watch(job):
-                        self._read(job, each.raw, backlogs)
+                        self._read([(job, each.raw)], backlogs)
                 else:
-                    self._read(job, each.raw, backlogs)
+                    usual.append((job, each.raw))
+            self._read(usual, backlogs)
         await self._directory.ask_fleet({job.route for job in jobs})
-        stations, unwanted = self._place(line, jobs, backlogs)
+        staying, unwanted = self._place(line, jobs, backlogs)
         try:
             await self._outbox.hand_back(unwanted)
-            verdicts = await self._admit(list(stations))
+            verdicts = await self._admit(staying)
         except ResponseError:
-            for job, station in stations.items():
+            for job in staying:
+                job.leave_station()
                 self._outbox.hand_back_soon(job)
-                if station:
-                    station.release(job)
             raise
-        async for admitted in in_slices(stations):
-            for job in admitted:
-                station = stations[job]
-                if station and (self._trials.suspects(job) or not station.answers_at_once(job)):
-                    self._context.spawn(self._live_apart(job, station, verdicts.get(job)))
-                else:  # a task of its own would cost a fifth of a draw
-                    await self.live(job, station, verdicts.get(job))
+        async for admitted in in_slices(staying):
+            self._start([job for job in admitted if self.begin(job, verdicts.get(job))])
         return {job.route for job in unwanted}
-
-    async def _live_apart(self, job: Job, station: Station, verdict: str | None) -> None:
-        job.task = asyncio.current_task()
-        await self.live(job, station, verdict)
 
     def _hold(self, line: Line, taken: Taken, now: float) -> Job:
         job = Job(taken.tag, line, taken.size, now)
         self._outbox.hold(job)
         if taken.history:
             job.deaths, job.strikes, job.life = map(int, taken.history.split())
-            metrics.REDELIVERIES.inc()
+            metrics.REDELIVERIES.totals[()] += 1
         return job
 
-    def _read(self, job: Job, raw: bytes, backlogs: Mapping[Route, float]) -> None:
-        read(job, raw, self._context.settings, self._directory, backlogs)
-        if self._context.settings.result_extended:
+    def _read(self, jobs: Sequence[tuple[Job, bytes]], backlogs: Mapping[Route, float]) -> None:
+        settings = self._context.settings
+        read(jobs, settings, self._directory, backlogs)
+        for job, _ in jobs if settings.result_extended else ():
             job.extended = extended(job, self._name)
 
     def _place(
         self, line: Line, jobs: list[Job], backlogs: Mapping[Route, float]
-    ) -> tuple[dict[Job, Station | None], list[Job]]:
-        """The jobs that stay, each with its station if it needs one, and those that go back."""
-        stations: dict[Job, Station | None] = {}
-        unwanted, routes = [], {job.route for job in jobs if job.route}
+    ) -> tuple[list[Job], list[Job]]:
+        """The jobs that stay, each at its station if it needs one, and those that go back."""
+        staying, unwanted, routes = [], [], {job.route for job in jobs if job.route}
         by_route = {route: self._directory.station(route, line) for route in routes}
         for job in jobs:
             station = by_route.get(job.route)
@@ -174,10 +181,11 @@ class Lifecycle:
                 since = backlogs.get(job.route, job.claimed)
                 job.error = self._directory.refusal(job.route, job.line, since)
             if station.reserve(job) if station else job.error or job.due:
-                stations[job] = station
+                job.station = station
+                staying.append(job)
             else:
                 unwanted.append(job)
-        return stations, unwanted
+        return staying, unwanted
 
     async def _admit(self, jobs: list[Job]) -> dict[Job, str]:
         asked = [job for job in jobs if job.message.id and not isinstance(job.error, Unreadable)]

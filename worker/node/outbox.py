@@ -161,7 +161,7 @@ class Outbox:
                 Unreadable(f"its callbacks, chain or chord cannot be run ({cause})")
             )
         else:
-            outcome = outcome._replace(stored=True)
+            outcome.stored = True
         self._queue(job, outcome.settlement(job))
 
     def _queue(self, job: Job, settlement: Settlement) -> None:

@@ -2,8 +2,9 @@
 
 import json
 import os
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery.exceptions import TaskRevokedError
 from pydantic_core import to_json
@@ -14,7 +15,8 @@ from worker.node.job import Job
 from worker.queue.store import Settlement
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     status: str
     value: Any = None  # the result, or the exception
     stored: bool = False  # it stands in Redis already

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import pickle
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -78,7 +79,7 @@ class ModelProcess:
         stream.sent.append(owner)
         self.in_flight += 1
         with contextlib.suppress(OSError):  # if it has died, `_receive` is about to see that
-            stream.connection.send(batch)
+            stream.connection.send_bytes(pickle.dumps(batch))
 
     def keep(self, functions: frozenset[str]) -> None:
         """It arrives after the batches sent so far, and before any later ones."""

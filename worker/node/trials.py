@@ -15,13 +15,14 @@ from contextlib import asynccontextmanager
 import structlog
 
 from tasks import KINDS
-from worker.node.context import Context, until_set
+from worker.node.context import Context
 from worker.node.job import Job
 
 SUSPECT_DEATHS = 2
 MOST_STRIKES = 3
 _LONGEST_WAIT_LEASES = 20
 _LONGEST_TRIAL = 120  # seconds; a guest may be waiting for another job
+_POLL_SECONDS = 0.005
 log = structlog.get_logger()
 
 
@@ -60,26 +61,20 @@ class Trials:
                 self._watched = None
             await self._renew()
 
-    @asynccontextmanager
-    async def alone(self, job: Job) -> AsyncIterator[None]:
+    async def run_alone(self, job: Job, start: Callable[[], None]) -> None:
+        """The job may be interrupted at any time."""
         longest_wait = _LONGEST_WAIT_LEASES * self._context.settings.lease_seconds
         await asyncio.sleep(min(2 * job.life, longest_wait) - self._uptime())
-        begun, over = asyncio.Event(), asyncio.Event()
         self._due += 1
-        self._context.spawn(self._sit(job, begun, over))
-        try:
-            await begun.wait()
-            yield
-        finally:
-            over.set()
-
-    async def _sit(self, job: Job, begun: asyncio.Event, over: asyncio.Event) -> None:
-        while self._is_busy():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+        while job.on_ending and self._is_busy():  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
         async with self.watch(job):
-            log.info("job.on_trial", id=job.message.id, deaths=job.deaths, strikes=job.strikes)
-            begun.set()
-            await until_set(over, _LONGEST_TRIAL)
+            if job.on_ending:
+                log.info("job.on_trial", id=job.message.id, deaths=job.deaths, strikes=job.strikes)
+                start()
+            ends = self._context.now() + _LONGEST_TRIAL
+            while job.on_ending and self._context.now() < ends:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
         self._due -= 1
 
     def _uptime(self) -> float:

@@ -8,6 +8,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ class Part(NamedTuple):
     seconds: str  # for which the chord's keys are kept
 
 
-class Settlement(NamedTuple):
+@dataclass(slots=True)
+class Settlement:
     tag: bytes
     id: str
     result: bytes = b""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
 
@@ -13,7 +14,6 @@ from config.names import DEFAULT, MULTILINGUAL, TOY
 from models.sources import HubUnreachable
 from worker.node.context import Context
 from worker.node.job import Job
-from worker.node.outcomes import Outcome
 from worker.queue.keys import Line
 
 _TRIES = 3
@@ -55,12 +55,8 @@ class Station(ABC):
         """Raise `ModelUnavailable` if another try would not help."""
 
     @abstractmethod
-    async def answer(self, job: Job) -> Outcome:
-        """Raises the job's error, or `NotHere`."""
-
-    def answers_at_once(self, job: Job) -> bool:
-        """Whether `answer` will return without waiting for anything."""
-        return False
+    def start(self, jobs: Sequence[Job]) -> None:
+        """Conclude each job, now or later."""
 
     @property
     def ready(self) -> bool:

@@ -1,13 +1,14 @@
 """The station of a guest: one of Celery's built-in tasks, or one added with `--include`."""
 
 import asyncio
+from collections.abc import Sequence
 
 import structlog
 
 from worker.celery.canvas import Canvas
 from worker.celery.messages import Unreadable
 from worker.node.context import Context
-from worker.node.job import Job
+from worker.node.job import Ending, Job, for_each
 from worker.node.outcomes import Outcome
 from worker.node.stations.base import Load, Station
 from worker.node.threads import Threads
@@ -37,20 +38,26 @@ class GuestStation(Station):
         if job not in self._tracing:
             super().release(job)
 
-    async def answer(self, job: Job) -> Outcome:
+    def start(self, jobs: Sequence[Job]) -> None:
+        for_each(jobs, self._start)
+
+    def _start(self, job: Job) -> None:
         def on_return(_: object) -> None:
             self._tracing.remove(job)
             self.release(job)
 
         self._tracing.add(job)
-        tracing = self._threads.run(self._canvas.trace, job)
+        tracing = self._threads.run(self._trace, job)
         tracing.add_done_callback(on_return)
+        job.after(asyncio.shield(tracing), job.conclude)
+
+    def _trace(self, job: Job) -> Ending:
         try:
-            state = await asyncio.shield(tracing)
-        except Exception as error:
-            raise Unreadable(f"Celery cannot run it ({type(error).__name__})") from None
+            state = self._canvas.trace(job)
+        except BaseException as error:
+            return Unreadable(f"Celery cannot run it ({type(error).__name__})")
         if state == "REJECTED":
-            raise Unreadable("the task rejected it")
+            return Unreadable("the task rejected it")
         if state == "FAILURE":
             log.warning("task.failed", id=job.message.id, task=job.message.task)
         return Outcome(state, stored=True, followed=True)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,15 +20,15 @@ from models.rows import Batch
 from models.runtimes.base import Loaded, Planned, Request
 from models.stamps import stamp
 from tasks import KINDS
-from tasks.kind import ModelKind, Plan
+from tasks.kind import ModelKind
 from worker.node import metrics
 from worker.node.context import Context
 from worker.node.cores import Cores
-from worker.node.job import HEAVY_BYTES, Job, NotHere
-from worker.node.outcomes import Outcome
+from worker.node.job import HEAVY_BYTES, Job, NotHere, for_each
 from worker.node.process import ModelFault, Process
 from worker.node.stations.base import Load, Station
 from worker.node.stations.pace import HELD_SECONDS, Pace
+from worker.node.stations.run import Run, conclude, hand_out
 from worker.queue.keys import Line
 
 MOST_FAULTS = 3
@@ -37,28 +37,7 @@ _STAMP_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-@dataclass(slots=True, eq=False)
-class Run:
-    """A job whose rows are under way."""
-
-    job: Job
-    plan: Plan
-    done: asyncio.Future[None]
-    logits: list[Any]
-    missing: int
-    encode_seconds: float
-    tokens: int = 0
-    model_seconds: float = 0  # its share of its batches
-    first_sent: float = 0
-    bucket: int = 0
-
-
 type Sent = tuple[Batch, list[Entry[Run]]]
-
-
-def _ms(seconds: float) -> float:
-    """To the microsecond. `round` with digits goes through text, and is far slower."""
-    return round(seconds * 1e6) / 1000
 
 
 class ModelStation(Station):
@@ -93,13 +72,13 @@ class ModelStation(Station):
         self._passed_over: Sequence[str] = ()
         self._kept: list[Planned] = []
         self.step: str | None = None  # the last slow one of its loading
-        self._runs: dict[Run, None] = {}
+        self._runs: dict[Job, Run] = {}
         self._has_stale_rows = False
         self._batches = 0
         self._last_turns: dict[object, float] = {}  # when each line last had a batch
         self._tokens_a_byte = 0.25  # of a message's body
         self._isolated: dict[Job, int] = {}  # in flight at a fault; how often each was alone then
-        self._isolation, self._loop = asyncio.Lock(), asyncio.get_running_loop()
+        self._alone: Job | None = None  # the one of those that has the model
         cores.models.append(self)
 
     async def load(self) -> None:
@@ -170,94 +149,70 @@ class ModelStation(Station):
 
     def release(self, job: Job) -> None:
         self._isolated.pop(job, None)
+        if (run := self._runs.pop(job, None)) and run.missing:
+            self._has_stale_rows = True
         super().release(job)
 
-    async def answer(self, job: Job) -> Outcome:
-        try:
-            return await self._run(job)
-        except ModelFault:
-            async with self._isolation:
-                return await self._run_alone(job)
-
-    async def _run_alone(self, job: Job) -> Outcome:
-        """Which of the jobs in flight caused a fault shows when each has the model to itself."""
-        while True:
-            self.want()
-            while self.state is Load.LOADING:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-            try:
-                return await self._run(job)
-            except ModelFault as fault:
-                if self._isolated[job] >= MOST_FAULTS:
-                    raise InferenceFailed(
-                        f"run alone, the job failed {MOST_FAULTS} times; the last time: {fault}"
-                    ) from None
-
-    async def _run(self, job: Job) -> Outcome:
-        process = self._require_process(job)
-        if job.size < HEAVY_BYTES:
-            plan, seconds = self._encode(job)
-        else:
-            plan, seconds = await self.context.encoders.run(self._encode, job)
-            if self._require_process(job) is not process:
-                raise NotHere
-        rows = len(plan.rows)
-        run = Run(job, plan, self._loop.create_future(), [None] * rows, rows, seconds)
-        if rows:
+    def start(self, jobs: Sequence[Job]) -> None:
+        light = []
+        for job in jobs:
+            if not self._may_run(job):
+                job.conclude(NotHere())
+            elif job.size < HEAVY_BYTES:
+                light.append(job)
+            else:
+                encoding = self.context.encoders.run(self._encode, job)
+                job.after(encoding, partial(self._enqueue_late, self._process))
+        seconds = self._read_ahead(light)
+        for run in for_each(light, self._encode):
+            run.encode_seconds += seconds / len(light)
             self._enqueue(run)
-            try:
-                await run.done
-            finally:
-                del self._runs[run]
-                self._has_stale_rows |= run.missing > 0
-        result = plan.decode(run.logits)
-        result["meta"] = self._meta(run)
-        return Outcome("SUCCESS", result)
 
-    def _require_process(self, job: Job) -> Process | None:
-        if not self.ready or (self._isolated and job not in self._isolated):
-            raise NotHere
-        return self._process
+    def _read_ahead(self, jobs: Sequence[Job]) -> float:
+        started = time.perf_counter()
+        for task, kind in self._kinds.items():
+            if own := [job.arguments for job in jobs if job.message.task == task]:
+                with suppress(Exception):  # the job that caused it meets it again, alone
+                    kind.read_ahead(own, self._encoders[task])
+        return time.perf_counter() - started
 
-    def _encode(self, job: Job) -> tuple[Plan, float]:
+    def _may_run(self, job: Job) -> bool:
+        return self.state is Load.READY and (not self._isolated or job is self._alone)
+
+    def _encode(self, job: Job) -> Run:
         task, started = job.message.task, time.perf_counter()
         plan = self._kinds[task].plan(job.arguments, self._encoders[task], self.context.settings)
-        return plan, time.perf_counter() - started
+        rows = len(plan.rows)
+        return Run(job, plan, [None] * rows, rows, time.perf_counter() - started)
+
+    def _enqueue_late(self, process: Process | None, run: Run) -> None:
+        if self._may_run(run.job) and process is self._process:
+            self._enqueue(run)
+        else:
+            run.job.conclude(NotHere())
 
     def _enqueue(self, run: Run) -> None:
+        if not run.missing:
+            self._conclude([run])
+            return
         line = run.job.line
         was_idle = not self._batcher.tokens_of(line)
         run.tokens = self._batcher.add(run, run.plan.rows, line)
-        self._runs[run] = None
+        self._runs[run.job] = run
         self._pace.arrive(line, run.tokens, was_idle, self.context.now())
         self.weigh(run.job, run.tokens)
         self.typical_weight += (min(run.tokens, self.capacity / 4) - self.typical_weight) / 4
         self._tokens_a_byte += (run.tokens / run.job.message.body_bytes - self._tokens_a_byte) / 4
         self._cores.dispatch_soon()
 
-    def _meta(self, run: Run) -> dict[str, Any]:
-        job, loaded = run.job, self._loaded
-        waited = max((run.first_sent or job.started) - job.claimed - run.encode_seconds, 0)
-        metrics.labelled(metrics.WAIT, *self._labels).observe(waited)
-        metrics.labelled(metrics.ENCODE, *self._labels).observe(run.encode_seconds)
-        return {
-            "model": self.source if self.name == DEFAULT else self.name,
-            "runtime": loaded.runtime,
-            "precision": loaded.precision,
-            "bucket": run.bucket,
-            "tokens": run.tokens,
-            "rows": len(run.logits),
-            "truncated": run.plan.truncated,
-            "queue_ms": None if job.queued is None else _ms(job.queued),
-            "wait_ms": _ms(waited),
-            "encode_ms": _ms(run.encode_seconds),
-            "model_ms": _ms(run.model_seconds),
-        }
+    def _conclude(self, runs: Sequence[Run]) -> None:
+        shown = self.source if self.name == DEFAULT else self.name
+        conclude([run for run in runs if run.job.on_ending], shown, self._loaded, self._labels)
 
     def tick(self) -> None:
         if self._has_stale_rows:
             self._has_stale_rows = False
-            self._batcher.drop(lambda run: run not in self._runs)
+            self._batcher.drop(lambda run: self._runs.get(run.job) is not run)
         if self.has_rows():
             self._let_go_of_outranked()
         if self._process:
@@ -282,8 +237,7 @@ class ModelStation(Station):
         """More urgent work may keep a job here for ever, while another node could run it."""
         priority = self._batcher.next_line().priority
         long_ago = self.context.now() - _OUTRANKED_SECONDS
-        for run in self._runs:
-            job = run.job
+        for job, run in list(self._runs.items()):
             last_turn = max(job.started, self._last_turns.get(job.line, 0))
             if job.line.priority > priority and last_turn < long_ago and not run.first_sent:
                 job.interrupt(NotHere())
@@ -344,18 +298,9 @@ class ModelStation(Station):
         self.capacity = self._pace.most_held
         self._batches += 1
         self._cores.dispatch()  # now, so that the model works while this batch is decoded
-        length, logits, outputs = batch.bucket.length, answer.logits, self._loaded.outputs
-        metrics.count_batch(self._labels, length, len(entries), tokens, batch.slots, answer.seconds)
-        end, seconds_a_token = 0, answer.seconds / tokens
-        for entry in entries:
-            run = entry.owner
-            run.logits[entry.index] = logits[end : (end := end + entry.markers * outputs)]
-            run.model_seconds += entry.length * seconds_a_token
-            if length > run.bucket:
-                run.bucket = length
-            run.missing -= 1
-            if not run.missing and not run.done.done():
-                run.done.set_result(None)
+        length, (logits, _, seconds) = batch.bucket.length, answer
+        metrics.count_batch(self._labels, length, len(entries), tokens, batch.slots, seconds)
+        self._conclude(hand_out(entries, logits, self._loaded.outputs, length, seconds / tokens))
 
     def _on_fault(self, error: Exception, in_flight: list[Sent]) -> None:
         """The jobs in flight stay, to run alone in a new process. The others go back."""
@@ -366,7 +311,7 @@ class ModelStation(Station):
             return
         self._pace.abandon()
         present = {entry.owner for _, entries in in_flight for entry in entries}
-        metrics.labelled(metrics.RESTARTS, *self._labels).inc()
+        metrics.RESTARTS.totals[self._labels] += 1
         log.warning(
             "model.fault", family=self.family, model=self.name, reason=str(error), jobs=len(present)
         )
@@ -374,14 +319,28 @@ class ModelStation(Station):
             self.fail(str(error))
         else:
             self.become(Load.IDLE)
-        for run in self._runs:
-            if run.done.done():
-                continue
+        runs, self._runs, self._alone = self._runs, {}, None
+        for job, run in runs.items():
             if run not in present:
-                run.done.set_exception(NotHere())
+                job.conclude(NotHere())
             elif isinstance(error, ModelUnavailable):
-                run.done.set_exception(self.unavailable())
+                job.conclude(self.unavailable())
             else:
-                self._isolated[run.job] = self._isolated.get(run.job, 0) + (len(present) == 1)
-                run.done.set_exception(ModelFault(str(error)))
+                self._isolate(job, len(present) == 1, error)
+        self.context.spawn(self._run_isolated())
         self._cores.dispatch()
+
+    def _isolate(self, job: Job, was_alone: bool, fault: Exception) -> None:
+        self._isolated[job] = self._isolated.get(job, 0) + was_alone
+        if self._isolated[job] >= MOST_FAULTS:
+            why = f"run alone, the job failed {MOST_FAULTS} times; the last time: {fault}"
+            job.conclude(InferenceFailed(why))
+
+    async def _run_isolated(self) -> None:
+        """Which of the jobs in flight caused a fault shows when each has the model to itself."""
+        while self._isolated:
+            self.want()
+            if self.state is not Load.LOADING and self._alone not in self._isolated:
+                self._alone = next(iter(self._isolated))
+                self.start([self._alone])
+            await asyncio.sleep(0.005)
