@@ -8,8 +8,9 @@ from itertools import chain
 
 import numpy as np
 
+from models.batcher import Entry, batches
 from models.graphs.ops import Array
-from models.rows import Batch, Bucket
+from models.rows import Batch, Bucket, Row
 from models.runtimes.base import Stream
 
 # Past this logit, an error as large as the probes allow moves a score by under 0.013. Errors are
@@ -40,23 +41,15 @@ class Refining:
         unsure = np.flatnonzero(np.abs(logits) < SURE)
         self._unsure += (len(unsure) - self._unsure * len(logits)) / max(len(logits), _MEMORY_ROWS)
         if is_worth_it and len(unsure):
-            rows = [row for lane in batch.lanes for row in lane]
-            bucket, lanes = self._pack({index: rows[index].length for index in unsure.tolist()})
-            again = Batch(bucket, [[rows[index] for index in lane] for lane in lanes])
-            logits[list(chain(*lanes))] = self._fine(again)
+            rows = list(chain.from_iterable(batch.lanes))
+            longest_first = sorted(unsure.tolist(), key=lambda index: -rows[index].length)
+            again, entries = self._pack([rows[index] for index in longest_first])
+            logits[[longest_first[entry.index] for entry in entries]] = self._fine(again)
         return logits
 
-    def _pack(self, lengths: dict[int, int]) -> tuple[Bucket, list[list[int]]]:
-        """Each row, from the longest, goes in the first lane that has room for it."""
-        needed = max(*lengths.values(), min(sum(lengths.values()), _LANE_SLOTS))
+    def _pack(self, rows: list[Row]) -> tuple[Batch, list[Entry[None]]]:
+        """One batch, of as many lanes as it takes."""
+        needed = max(rows[0].length, min(sum([row.length for row in rows]), _LANE_SLOTS))
         slots = next((each for each in self._lengths if each >= needed), self._lengths[-1])
-        lanes: list[list[int]] = []
-        rooms: list[int] = []
-        for index in sorted(lengths, key=lengths.__getitem__, reverse=True):
-            at = next((at for at, room in enumerate(rooms) if room >= lengths[index]), len(lanes))
-            if at == len(lanes):
-                lanes.append([])
-                rooms.append(slots)
-            lanes[at].append(index)
-            rooms[at] -= lengths[index]
-        return Bucket(slots, len(lanes), slots), lanes
+        [(batch, entries)] = batches(rows, [Bucket(slots, len(rows), slots)])
+        return Batch(Bucket(slots, len(batch.lanes), slots), batch.lanes), entries

@@ -197,7 +197,7 @@ class Engine:
         while True:
             now = self._loop.time()
             for job in self._outbox.held.values():
-                if job.on_ending and (reason := reason_to_stop(job, now)):
+                if job.is_open and (reason := reason_to_stop(job, now)):
                     job.interrupt(reason)
             for station in self._directory.all:
                 station.tick()

@@ -60,9 +60,14 @@ class Job:
     life: int = 0
 
     station: Station | None = None  # where it has a place
-    on_ending: Callable[[Job, Ending], None] | None = None  # from its admission to its ending
+    on_ending: Callable[[Job, Ending], None] | None = None
     awaited: asyncio.Future[Any] | None = None
-    ending: threading.Lock = field(default_factory=threading.Lock)
+    _ending_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is admitted, and has no ending yet."""
+        return self.on_ending is not None
 
     def trace_headers(self) -> dict[str, str]:
         """The trace context of whatever it sends."""
@@ -92,7 +97,7 @@ class Job:
         """Go on with the result of some work. An error ends the job, and its end the work."""
 
         def go_on(_: object) -> None:
-            if self.on_ending:
+            if self.is_open:
                 try:
                     then(work.result())
                 except Exception as error:
@@ -112,12 +117,12 @@ class Job:
 
     def interrupt(self, reason: Exception) -> None:
         """Stop waiting for its answer, unless it has begun to end."""
-        if self.on_ending and self.take_ending():
+        if self.is_open and self.take_ending():
             self.conclude(reason)
 
     def take_ending(self) -> bool:
         """True for one caller only: an interruption, or the thread that has the answer."""
-        return self.ending.acquire(blocking=False)
+        return self._ending_lock.acquire(blocking=False)
 
     def _move(self, to: State, *allowed: State) -> None:
         if self.state not in allowed:
@@ -128,7 +133,7 @@ class Job:
 def for_each[T](jobs: Iterable[Job], step: Callable[[Job], T]) -> list[T]:
     """One step of several jobs. An error ends only its own job, which then has no entry.
 
-    A step at a time keeps its code in the CPU's cache, and is a tenth faster than a job at a time.
+    A step at a time is faster than a job at a time, since its code stays in the CPU's cache.
     """
     results = []
     for job in jobs:

@@ -78,7 +78,8 @@ class Lifecycle:
         for job in jobs:
             if reason := NotHere() if self.is_closed else reason_to_stop(job, now):
                 job.conclude(reason)
-            elif job.station:
+            else:
+                assert job.station
                 job.start(now)
                 self._events.started(job)
                 by_station[job.station].append(job)

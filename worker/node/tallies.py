@@ -1,6 +1,6 @@
 """Prometheus counters and histograms that only the engine's thread writes to.
 
-prometheus_client's own take locks and search their buckets in Python: a tenth of a small job.
+prometheus_client's own take locks and search their buckets in Python: 5% of a small job.
 """
 
 from bisect import bisect_left

@@ -65,15 +65,17 @@ class Trials:
         """The job may be interrupted at any time."""
         longest_wait = _LONGEST_WAIT_LEASES * self._context.settings.lease_seconds
         await asyncio.sleep(min(2 * job.life, longest_wait) - self._uptime())
+        if not job.is_open:
+            return
         self._due += 1
-        while job.on_ending and self._is_busy():  # noqa: ASYNC110
+        while job.is_open and self._is_busy():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         async with self.watch(job):
-            if job.on_ending:
+            if job.is_open:
                 log.info("job.on_trial", id=job.message.id, deaths=job.deaths, strikes=job.strikes)
                 start()
             ends = self._context.now() + _LONGEST_TRIAL
-            while job.on_ending and self._context.now() < ends:  # noqa: ASYNC110
+            while job.is_open and self._context.now() < ends:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)
         self._due -= 1
 

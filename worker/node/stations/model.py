@@ -207,7 +207,7 @@ class ModelStation(Station):
 
     def _conclude(self, runs: Sequence[Run]) -> None:
         shown = self.source if self.name == DEFAULT else self.name
-        conclude([run for run in runs if run.job.on_ending], shown, self._loaded, self._labels)
+        conclude([run for run in runs if run.job.is_open], shown, self._loaded, self._labels)
 
     def tick(self) -> None:
         if self._has_stale_rows:
