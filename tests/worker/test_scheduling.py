@@ -15,6 +15,7 @@ from tasks import KINDS
 from tests.support.jobs import classify, draw, failure, succeeded
 from tests.support.messages import envelope
 from tests.support.simulation import simulate
+from worker.node.outbox import Outbox
 
 SECOND = {"classifiers": {"second": "owner/second"}}
 MISSING = ModelUnavailable("there is no such folder")
@@ -279,6 +280,18 @@ def test_a_bug_in_one_step_of_one_job_fails_only_that_job(step, monkeypatch):
 
     monkeypatch.setitem(KINDS, "tasks.classify", replace(kind, plan=plan, read_ahead=read_ahead))
     simulate(story, monkeypatch)
+
+
+@pytest.mark.parametrize("job", [draw(), draw(episode_uid="e" * 200_000)], ids=["light", "heavy"])
+def test_a_bug_in_ending_a_job_ends_the_node(job, monkeypatch):
+    async def story(fleet):
+        node = fleet.start()
+        fleet.push([job])
+        await asyncio.wait([node.task], timeout=5)
+
+    monkeypatch.setattr(Outbox, "finish", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        simulate(story, monkeypatch)
 
 
 @scenario

@@ -101,7 +101,7 @@ class Job:
                 try:
                     then(work.result())
                 except Exception as error:
-                    self.conclude(error)
+                    self.fail(error)
 
         self.awaited = work
         work.add_done_callback(go_on)
@@ -114,6 +114,12 @@ class Job:
                 self.awaited.cancel()
                 self.awaited = None
             on_ending(self, ending)
+
+    def fail(self, error: Exception) -> None:
+        """Conclude with a step's error. One that its own ending raised must end the node."""
+        if not self.is_open:
+            raise error
+        self.conclude(error)
 
     def interrupt(self, reason: Exception) -> None:
         """Stop waiting for its answer, unless it has begun to end."""
@@ -140,5 +146,5 @@ def for_each[T](jobs: Iterable[Job], step: Callable[[Job], T]) -> list[T]:
         try:
             results.append(step(job))
         except Exception as error:
-            job.conclude(error)
+            job.fail(error)
     return results
