@@ -61,10 +61,10 @@ class _Pool[Owner]:
                 self.lengths |= 1 << entry.length - 1
             peers.append(entry)
 
-    def take(self, layout: Sequence[_Pattern]) -> Lanes[Owner]:
+    def take(self, patterns: Sequence[_Pattern]) -> Lanes[Owner]:
         by_age, by_length = self.by_age, self.by_length
         lanes: Lanes[Owner] = []
-        for lengths, tokens, copies in layout:
+        for lengths, tokens, copies in patterns:
             self.tokens -= tokens * copies
             for _ in range(copies):
                 lanes.append(lane := [])
@@ -208,8 +208,8 @@ class Batcher[Owner]:
         size = self._classes[line].next()
         pool = self._pools[line, size]
         waiting = pool.tokens
-        bucket, layout = self._plan(pool, int(min(share, waiting, self._most_slots)))
-        lanes = pool.take(layout)
+        bucket, patterns = self._plan(pool, int(min(share, waiting, self._most_slots)))
+        lanes = pool.take(patterns)
         entries, tokens = list(chain.from_iterable(lanes)), waiting - pool.tokens
         self._lines[line.priority].serve(line, tokens)
         self._classes[line].serve(size, tokens)

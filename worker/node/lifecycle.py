@@ -167,8 +167,9 @@ class Lifecycle:
     def _read(self, jobs: Sequence[tuple[Job, bytes]], backlogs: Mapping[Route, float]) -> None:
         settings = self._context.settings
         read(jobs, settings, self._directory, backlogs)
-        for job, _ in jobs if settings.result_extended else ():
-            job.extended = extended(job, self._name)
+        if settings.result_extended:
+            for job, _ in jobs:
+                job.extended = extended(job, self._name)
 
     def _place(
         self, line: Line, jobs: list[Job], backlogs: Mapping[Route, float]
